@@ -116,6 +116,11 @@ class Problem:
     page_table: Tensor | None = None
     k_scale: Tensor | None = None  # (B, Hk) float32, of any strides: multiplies k if that is float8_e4m3fn
     v_scale: Tensor | None = None
+    q_scale: Tensor | None = None  # q is float8_e4m3fn only with such k and v, without pages, and in a forward
+    quantize: bool = False  # precision="fp8": the forward rounds 16-bit q, k and v to FP8
+    # Only for a back end that `adds_to_totals`: fp32 results so far, which this call's join in place, and which it
+    # returns. They are out and the LSE, or dq, dk and dv (each may be None), and row ranges of contiguous tensors.
+    totals: tuple[Tensor | None, ...] | None = None
     spare_multiprocessors: int = 0  # that a persistent GPU kernel leaves free, for transfers that run beside it
     key: Hashable = None  # of a plain dense call: all that decides its launches, so that a back end may repeat them
 
@@ -136,7 +141,9 @@ class Problem:
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return self.lse_dtype if self.fp32_results else self.q.dtype
+        if self.fp32_results:
+            return self.lse_dtype
+        return torch.bfloat16 if self.q.dtype == torch.float8_e4m3fn else self.q.dtype
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
         """Uninitialised output and LSE."""
