@@ -124,18 +124,17 @@ def test_bad_packed_arguments(refused, changes, error, words):
     refused("attention_varlen", changes, error, words)
 
 
-UNSUPPORTED = {
-    "precision": "fp8",
-    "q_scale": 2.0,
-    "k_scale": torch.tensor(2.0),
-    "v_scale": 0.0,
-}
-
-
-@pytest.mark.parametrize("option", UNSUPPORTED)
-def test_an_option_that_cannot_be_honoured_raises(refused, option):
+@table(
+    ({"precision": "fp4"}, ValueError, "precision must be None or 'fp8'", "fp4"),
+    ({"precision": torch.float8_e4m3fn}, ValueError, "precision must be None or 'fp8'", "float8_e4m3fn"),
+    ({"precision": "fp8"}, TypeError, "precision='fp8' needs q, k and v of float16 or bfloat16", "got torch.float"),
+    ({"q_scale": 2.0}, ValueError, "q_scale is for a q of float8_e4m3fn", "torch.float"),
+    ({"k_scale": torch.tensor(2.0)}, ValueError, "k_scale is for inputs of float8_e4m3fn", "torch.float"),
+    ({"v_scale": 0.0}, ValueError, "v_scale is for inputs of float8_e4m3fn", "torch.float"),
+)
+def test_an_option_that_cannot_be_honoured_raises(refused, changes, error, words):
     for function in FUNCTIONS:
-        refused(function, {option: UNSUPPORTED[option]}, NotImplementedError, [option, "not supported"])
+        refused(function, changes, error, words)
 
 
 def test_which_backend_takes_every_option_of_attention():

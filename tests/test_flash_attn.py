@@ -284,7 +284,7 @@ def test_bad_input_is_named():
         (ValueError, "qv must have shape", lambda: fa3.flash_attn_func(x, x, x, qv=x[:1])),
         (ValueError, "seqused_k", lambda: fa3.flash_attn_varlen_func(x[0], x[0], x[0], cu, cu, 5, 5, None, cu)),
         (ValueError, "softmax_lse", lambda: private3._flash_attn_backward(x, x, x, x, x, x[..., 0])),
-        (NotImplementedError, "float8", lambda: fa3.flash_attn_func(*[x.to(torch.float8_e4m3fn)] * 3)),
+        (TypeError, "float8", lambda: fa2.flash_attn_func(*[x.to(torch.float8_e4m3fn)] * 3)),
     ]:
         with pytest.raises(error, match=message):
             call()

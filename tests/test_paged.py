@@ -23,7 +23,7 @@ def test_opcheck(target, fp8):
     q, k, v, table, lengths = call.arguments
     k, v = (x.float().nan_to_num().to(x.dtype) for x in (k, v))  # it compares inputs before and after
     problem = paging.paged(q, k, v, table, lengths, call.case.cu_q, None, True, None, None, True)
-    scale = paging.page_scale(problem, "k_scale", 0.1 if fp8 else None)
+    scale = torch.full((), 0.1, device=target.device).expand(problem.batch, k.shape[2]) if fp8 else None
     operands = table, scale, scale, *ops._operands(*ops._split(problem, target.backend))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     checks += [] if fp8 else ["test_schema"]  # which cannot compare FP8 tensors
@@ -148,7 +148,8 @@ def test_tangents_are_refused():
         ({"q": ones(3, 4, 8), "cu_seqlens_q": torch.tensor([0, 2, 1, 3])}, ValueError, "must not decrease"),
         ({"q": ones(3, 1, 3, 8)}, ValueError, "multiple of the heads"),
         ({"q": ones(3, 1, 4, 7)}, ValueError, "head dim of q"),
-        ({"q": ones(3, 1, 4, 8).to(FP8), **FP8_PAGES}, TypeError, "q must be float16"),
+        ({"q": ones(3, 1, 4, 8).to(torch.float8_e5m2), **FP8_PAGES}, TypeError, "q must be float16"),
+        ({"q": ones(3, 1, 4, 8).to(FP8)}, TypeError, "a q of float8_e4m3fn needs k_pages and v_pages of the same"),
         ({"k_pages": None}, TypeError, "k_pages must be a dense"),
         ({"k_pages": ones(20, 2, 8)}, ValueError, "k_pages must have 4 dims"),
         ({"k_pages": ones(5, 4, 2, 8).to("meta")}, ValueError, "k_pages is on meta"),
@@ -172,8 +173,10 @@ def test_tangents_are_refused():
         ({"v_scale": ones(1, 3, 2), **FP8_PAGES}, ValueError, "v_scale must be a scalar"),
         ({"v_scale": "2", **FP8_PAGES}, TypeError, "v_scale must be a number"),
         ({"mask": torch.ones(1, 4, dtype=torch.bool)}, TypeError, "pages take a function"),
-        ({"precision": "fp8"}, NotImplementedError, "precision"),
-        ({"q_scale": 1.0}, NotImplementedError, "q_scale"),
+        ({"precision": "fp8"}, TypeError, "precision='fp8' needs q, k and v of float16 or bfloat16"),
+        ({"precision": "fp8", **FP8_PAGES}, ValueError, "the pages are float8_e4m3fn already"),
+        ({"q_scale": 1.0}, ValueError, "q_scale is for a q of float8_e4m3fn"),
+        ({"q_scale": 1.0, **FP8_PAGES}, ValueError, "q_scale is for a q of float8_e4m3fn"),
         ({"backend": "hopper"}, ValueError, "cannot run this call"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile.problem import UNBOUNDED, WHOLE, Problem, Spans
+from attentile.problem import FP8, UNBOUNDED, WHOLE, Problem, Spans
 
 Window = Sequence[int | None]
 
@@ -16,13 +16,21 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 DENSE, PACKED = ("batch", "length", "heads", "dim"), ("tokens", "heads", "dim")
 # By name, since not every release's compiler can trace `torch.amp.is_autocast_available`.
 _AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps", "hpu", "xla", "mtia")
-_FLOAT32_MAX = torch.finfo(torch.float32).max
+FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def dense(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, window: Window | None, scale: float | None, deterministic: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    window: Window | None,
+    scale: float | None,
+    deterministic: bool,
+    fp8: bool = False,
 ) -> Problem:
-    q, k, v = _operands(q, k, v, DENSE)
+    """With `fp8`, the tensors may also be float8_e4m3fn."""
+    q, k, v = _operands(q, k, v, DENSE, fp8)
     return banded(q, k, v, causal, window, scale, deterministic)
 
 
@@ -36,8 +44,9 @@ def packed(
     window: Window | None,
     scale: float | None,
     deterministic: bool,
+    fp8: bool = False,
 ) -> Problem:
-    q, k, v = _operands(q, k, v, PACKED)
+    q, k, v = _operands(q, k, v, PACKED, fp8)
     problem = banded(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), causal, window, scale, deterministic)
     problem.queries = problem.keys = Spans(offsets("cu_seqlens_q", cu_seqlens_q, q.device))
     if cu_seqlens_k is not None:
@@ -87,13 +96,6 @@ def check_hint(name: str, value: int | Tensor | None) -> None:
     raise TypeError(f"{name} must be an int or a 0-d int32 or int64 tensor, got {describe(value)}")
 
 
-def refuse_unsupported(**options: object) -> None:
-    """Options of the interface that no back end computes yet. Ignoring one would give a wrong result."""
-    for name, value in options.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} is not supported yet, and must be None; got {describe(value)}")
-
-
 def parts(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """The arguments of `merge` as two lists."""
     outs, lses = _tensor_list("outs", outs), _tensor_list("lses", lses)
@@ -114,7 +116,7 @@ def parts(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
     return outs, lses
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
+def _operands(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...], fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
     check_tensor("q", q, axes)
     check_tensor("k", k, axes)
     check_tensor("v", v, axes)
@@ -124,8 +126,8 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> tuple[T
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     dtype = q.dtype
-    if dtype not in DTYPES:
-        raise TypeError(f"q must be float16, bfloat16, float32 or float64, got {dtype}")
+    if dtype not in DTYPES and not (fp8 and dtype == FP8):
+        raise TypeError(f"q must be float16, bfloat16, float32 or float64{', or float8_e4m3fn' * fp8}, got {dtype}")
     if k.dtype != dtype or v.dtype != dtype:
         raise TypeError(f"q, k and v must have one dtype, got q {dtype}, k {k.dtype} and v {v.dtype}")
     _check_shapes((*q.shape,), (*k.shape,), (*v.shape,), axes)  # a tuple is quicker to index than a torch.Size
@@ -183,7 +185,7 @@ def _scale(scale: float | None, q: Tensor) -> float:
         return 1.0 / math.sqrt(q.shape[3] or 1)
     if not is_number(scale):
         raise TypeError(f"scale must be a Python number or None, got {describe(scale)}")
-    if not abs(scale) < _FLOAT32_MAX / 2:  # kernels multiply it by log2(e)
+    if not abs(scale) < FLOAT32_MAX / 2:  # kernels multiply it by log2(e)
         raise ValueError(f"scale must be finite in float32, got {scale}")
     return float(scale)
 

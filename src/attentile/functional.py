@@ -8,9 +8,10 @@ from torch import Tensor
 
 from attentile import arguments, ops, paging
 from attentile import options as variant_options
+from attentile import precision as precisions
 from attentile.arguments import Window
 from attentile.backends.hopper import replay
-from attentile.problem import Problem
+from attentile.problem import FP8, Problem
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -51,7 +52,7 @@ def attention(  # type: ignore[misc]
     key gives output 0, LSE -inf and zero gradients.
 
     Args:
-        q: `(B, Lq, H, D)`, float16, bfloat16, float32 or float64, with any strides.
+        q: `(B, Lq, H, D)`, float16, bfloat16, float32, float64 or float8_e4m3fn, with any strides.
         k: `(B, Lk, Hk, D)`. Head `h` reads key head `h // (H // Hk)`.
         v: `(B, Lk, Hk, Dv)`.
         causal: keep key `j` only if `j <= p`.
@@ -65,6 +66,10 @@ def attention(  # type: ignore[misc]
             FlexAttention's `BlockMask`.
         score_mod: a function `score_mod(s, b, h, i, j)` or a `ScoreMod`; applied after `bias`.
         dropout_p: the chance that a probability is zeroed, drawn from PyTorch's generator for the device.
+        precision: "fp8" rounds 16-bit q, k and v to FP8 inside the call, which is faster and less exact. It needs a
+            Hopper GPU. Gradients pass straight through the rounding; there are no other derivatives.
+        q_scale, k_scale, v_scale: multiply q, k and v of float8_e4m3fn; a scalar, `(Hk,)` or `(B, Hk)`. Such inputs
+            give a bfloat16 output, and have no gradients.
         deterministic: make gradients repeat bit for bit. Implied by `torch.use_deterministic_algorithms(True)`.
         return_lse: also return each row's log-sum-exp, `(B, H, Lq)`, float32 (float64 for float64). Differentiable.
         backend: "hopper", "triton", "cpu" or "tiled"; by default the first that accepts the call.
@@ -73,20 +78,21 @@ def attention(  # type: ignore[misc]
         The output, `(B, Lq, H, Dv)`, or `(output, lse)`.
 
     Raises:
-        ValueError, TypeError: a wrong shape, type, device or option, or a named back end that declines.
-        NotImplementedError: `precision` or one of the three scales is set.
+        ValueError, TypeError: a wrong shape, type, device or option, or a call that no back end, or not the named one,
+            can run.
     """
     options = (softcap, alibi_slopes, sinks, bias, mask, score_mod)
-    _refuse_fp8(precision, q_scale, k_scale, v_scale)
     arguments.check_flag("return_lse", return_lse)
-    plain = _unset(options, dropout_p)
+    plain = precision is None and q_scale is None and k_scale is None and v_scale is None and _unset(options, dropout_p)
     key = ops.call_key(q, k, v, (causal, window, scale, deterministic, backend)) if plain else None
     results = None if key is None else replay.repeat(key, q)
     if results is None:
-        problem = arguments.dense(q, k, v, causal, window, scale, deterministic)
-        problem.key = key
+        problem = arguments.dense(q, k, v, causal, window, scale, deterministic, True)
         if not plain:
-            _set_options(problem, options, dropout_p)
+            precisions.apply(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
+            variant_options.apply(problem, *options, dropout_p)
+        elif q.dtype != FP8:
+            problem.key = key
         results = ops.attend(problem, backend)
     return results if return_lse else results[0]
 
@@ -153,12 +159,12 @@ def attention_varlen(  # type: ignore[misc]
     Returns:
         The output, `(Tq, H, Dv)`, or `(output, lse)` with the LSE `(H, Tq)`.
     """
-    problem = arguments.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, scale, deterministic)
+    problem = arguments.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, scale, deterministic, True)
     arguments.check_hint("max_seqlen_q", max_seqlen_q)
     arguments.check_hint("max_seqlen_k", max_seqlen_k)
     arguments.check_flag("return_lse", return_lse)
+    precisions.apply(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
     _set_options(problem, (softcap, alibi_slopes, sinks, None, mask, score_mod), dropout_p)
-    _refuse_fp8(precision, q_scale, k_scale, v_scale)
     out, lse = ops.attend(problem, backend)
     return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
 
@@ -216,7 +222,8 @@ def attention_paged(  # type: ignore[misc]
     A sequence's queries are its newest tokens. Mask and score functions get absolute positions as `i` and `j`.
 
     Args:
-        q: `(B, Lq, H, D)`, or `(Tq, H, D)` with `cu_seqlens_q`.
+        q: `(B, Lq, H, D)`, or `(Tq, H, D)` with `cu_seqlens_q`. If float8_e4m3fn, as the pages may be, the output
+            is bfloat16.
         k_pages: `(pages, page_size, Hk, D)`, of q's dtype or float8_e4m3fn. Unused slots may hold anything.
         v_pages: `(pages, page_size, Hk, Dv)`. For MLA, a view of the first columns of `k_pages`.
         page_table: `(B, max_pages)`, int32 or int64. Key `n` of sequence `b` is slot `n % page_size` of page
@@ -225,7 +232,7 @@ def attention_paged(  # type: ignore[misc]
             on the CPU or with `ATTENTILE_CHECK=1`; otherwise they are clamped, and the result is unspecified.
         cu_seqlens_q: as in `attention_varlen`.
         evicted: `(B,)`, how many tokens came before each sequence's key 0. They count in positions, not in `lengths`.
-        k_scale, v_scale: multiply FP8 pages; a scalar, `(Hk,)` or `(B, Hk)`.
+        q_scale, k_scale, v_scale: multiply FP8 queries and pages; a scalar, `(Hk,)` or `(B, Hk)`.
         deterministic: without dropout, also gives a sequence the same bits in any batch, on the tuned back ends.
 
     Returns:
@@ -234,11 +241,9 @@ def attention_paged(  # type: ignore[misc]
     layout = page_table, lengths, cu_seqlens_q, evicted
     problem = paging.paged(q, k_pages, v_pages, *layout, causal, window, scale, deterministic)
     arguments.check_flag("return_lse", return_lse)
-    _refuse_fp8(precision, q_scale, None, None)
-    problem.k_scale = paging.page_scale(problem, "k_scale", k_scale)
-    problem.v_scale = paging.page_scale(problem, "v_scale", v_scale)
+    precisions.apply(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
     _set_options(problem, (softcap, alibi_slopes, sinks, None, mask, score_mod), dropout_p)
-    out, lse = ops.attend_paged(problem, backend)
+    out, lse = ops.attend(problem, backend)
     if cu_seqlens_q is not None:
         return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
     return (out, lse) if return_lse else out
@@ -253,11 +258,6 @@ def _unset(options: tuple[Any, Any, Any, Any, Any, Any], dropout_p: float) -> bo
     softcap, alibi_slopes, sinks, bias, mask, score_mod = options
     unset = softcap is None and alibi_slopes is None and sinks is None and bias is None and mask is None
     return unset and score_mod is None and type(dropout_p) is float and dropout_p == 0
-
-
-def _refuse_fp8(precision: object, q_scale: object, k_scale: object, v_scale: object) -> None:
-    if precision is not None or q_scale is not None or k_scale is not None or v_scale is not None:
-        arguments.refuse_unsupported(precision=precision, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
 
 
 def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -290,11 +290,12 @@ def which_backend(
     **options: Any,
 ) -> str:
     """The name of the back end that `attention` would use for these arguments. Raises what `attention` would."""
-    problem = arguments.dense(q, k, v, causal, window, scale, deterministic)
+    problem = arguments.dense(q, k, v, causal, window, scale, deterministic, True)
     arguments.check_flag("return_lse", return_lse)
     for name in options:
         if name not in _OPTIONS:
             raise TypeError(f"which_backend() got {name!r}, which is not an option of attention()")
-    _refuse_fp8(*(options.pop(name, None) for name in ("precision", "q_scale", "k_scale", "v_scale")))
+    scales = options.pop("q_scale", None), options.pop("k_scale", None), options.pop("v_scale", None)
+    precisions.apply(problem, q.dtype, options.pop("precision", None), scales)
     variant_options.apply(problem, **options, draw=False)
     return ops.backend_name(problem, backend)

@@ -15,18 +15,18 @@ from torch.autograd import forward_ad
 
 from attentile import backends
 from attentile.backends import Step
-from attentile.problem import Problem, Spans
+from attentile.problem import FP8, Problem, Spans
 from attentile.variants import Dropout, Variant, graph
 from attentile.variants.variant import compose, signature
 
 # A Problem as arguments: its tensors first, so that autograd can save them apart from the rest.
 _FIXED = ["Tensor q", "Tensor k", "Tensor v", "Tensor? sinks", "Tensor? seed"]
 _FIXED += [f"Tensor? {side}_{x}" for side in "qk" for x in Spans._fields]
-_SETTINGS = ["float scale", "SymInt lower", "SymInt upper", "bool deterministic", "bool fp32_results", "str? backend"]
-_SETTINGS += ["float dropout_p", "str variant", "SymInt[] integers", "float[] floats"]
+_SETTINGS = ["float scale", "SymInt lower", "SymInt upper", "bool deterministic", "bool fp32_results", "bool quantize"]
+_SETTINGS += ["str? backend", "float dropout_p", "str variant", "SymInt[] integers", "float[] floats"]
 _PROBLEM = ", ".join([*_FIXED, "Tensor[] captured", *_SETTINGS])
 _SINKS, _SPANS, _CAPTURED = 3, 5, len(_FIXED)
-_BACKEND, _TEXT = 5, 7  # among the settings
+_QUANTIZE, _BACKEND, _TEXT = 5, 6, 8  # among the settings
 _PLAIN_VARIANT = Variant()
 
 
@@ -34,16 +34,17 @@ def _split(p: Problem, backend: str | None) -> tuple[tuple[Any, ...], tuple[Any,
     """The tensors, with the captured ones last, and the settings."""
     text, integers, floats, captured, _ = _PLAIN_VARIANT if p.variant is None else p.variant
     rate, seed = (0.0, None) if p.dropout is None else p.dropout
-    settings = (p.scale, p.lower, p.upper, p.deterministic, p.fp32_results, backend, rate, text, integers, floats)
+    flags = p.deterministic, p.fp32_results, p.quantize
+    settings = (p.scale, p.lower, p.upper, *flags, backend, rate, text, integers, floats)
     return (p.q, p.k, p.v, p.sinks, seed, *p.queries, *p.keys, *captured), settings
 
 
 def _join(tensors: Sequence[Any], settings: Sequence[Any], wanted: Sequence[int] = ()) -> tuple[Problem, str | None]:
     q, k, v, sinks, seed = tensors[:_SPANS]
-    scale, lower, upper, deterministic, fp32_results, backend, rate, text, integers, floats = settings
+    scale, lower, upper, deterministic, fp32_results, quantize, backend, rate, text, integers, floats = settings
     middle = _SPANS + len(Spans._fields)
     queries, keys = Spans(*tensors[_SPANS:middle]), Spans(*tensors[middle:_CAPTURED])
-    problem = Problem(q, k, v, scale, lower, upper, queries, keys, deterministic, fp32_results)
+    problem = Problem(q, k, v, scale, lower, upper, queries, keys, deterministic, fp32_results, quantize=quantize)
     if text:
         problem.variant = Variant(text, tuple(integers), tuple(floats), tuple(tensors[_CAPTURED:]), tuple(wanted))
     problem.sinks = sinks if sinks is None else sinks.contiguous()
@@ -69,6 +70,8 @@ class _Call:
 
     def then(self, reverse: bool, needs: Sequence[bool]) -> tuple["_Call", list[int]]:
         """One more derivative, and the places of the arguments that it is by. Kernels always do q, k and v."""
+        if self.settings[_QUANTIZE] and (self.steps or not reverse):
+            raise NotImplementedError("precision='fp8' has first gradients only: no forward mode, and no higher orders")
         places = [x for x, need in enumerate(needs) if (x <= _SINKS or x >= _CAPTURED) and (need or x < _SINKS)]
         by = tuple([x if x <= _SINKS else x - _CAPTURED + _SINKS + 1 for x in places])
         return _Call(self.settings, self.count, (*self.steps, Step(reverse, by))), places
@@ -288,6 +291,23 @@ _attention_paged_op = torch.library.custom_op(
 _attention_paged_op.register_fake(lambda *operands: _join_paged(*operands)[0].new_outputs())
 
 
+def _join_fp8(
+    q_scale: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None, *operands: Any
+) -> tuple[Problem, str | None]:
+    problem, backend = _join(*_from_operands(operands))
+    problem.q_scale, problem.k_scale, problem.v_scale = q_scale, k_scale, v_scale
+    return problem, backend
+
+
+_attention_fp8_op = torch.library.custom_op(
+    "attentile::attention_fp8",
+    lambda *operands: backends.forward(*_join_fp8(*operands)),
+    mutates_args=(),
+    schema=f"(Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, {_PROBLEM}) -> (Tensor, Tensor)",
+)
+_attention_fp8_op.register_fake(lambda *operands: _join_fp8(*operands)[0].new_outputs())
+
+
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     dtype = outs[0].dtype
     for out in outs:
@@ -325,6 +345,16 @@ def _transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Whether nothing compiles, traces or intercepts a call on these, so that their values are there to be read."""
+    return not torch.compiler.is_compiling() and _plain(*tensors)
+
+
+def is_addressable(x: Tensor) -> bool:
+    """Whether a kernel may also take it without an operator or an autograd.Function in between."""
+    return is_direct(x) and not _transformed()
+
+
 def _inputs(problem: Problem, backend: str | None) -> tuple[Tensor, ...]:
     """Checks the back end's name, and gives the tensors that could ask for gradients."""
     if backend is not None:
@@ -354,7 +384,9 @@ def call_key(q: Tensor, k: Tensor, v: Tensor, settings: tuple[object, ...]) -> H
 
 
 def attend(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
-    """The output and the LSE, differentiable."""
+    """The output and the LSE. They are differentiable, unless the keys are paged or FP8."""
+    if problem.page_table is not None or problem.q.dtype == FP8:
+        return _attend_without_derivatives(problem, backend)
     inputs = _inputs(problem, backend)
     result: tuple[Tensor, Tensor]
     if _transformed():
@@ -370,16 +402,26 @@ def attend(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
     return result
 
 
-def attend_paged(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
-    inputs = _inputs(problem, backend)
+def _attend_without_derivatives(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
+    """Over pages, or on FP8 tensors."""
+    inputs, table = _inputs(problem, backend), problem.page_table
+    subject = "attention on float8_e4m3fn inputs" if table is None else "paged attention"
     if _transformed():
-        raise ValueError("paged attention has no derivatives, and cannot run under torch.func or forward-mode AD")
+        raise ValueError(f"{subject} has no derivatives, and cannot run under torch.func or forward-mode AD")
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        raise ValueError("an input requires grad, but paged attention has no gradients: call it under torch.no_grad()")
-    paging = problem.page_table, problem.k_scale, problem.v_scale
-    if not torch.compiler.is_compiling() and _plain(*inputs, *problem.queries, *problem.keys, *paging):
+        raise ValueError(f"an input requires grad, but {subject} has no gradients: call it under torch.no_grad()")
+    others = problem.q_scale if table is None else table, problem.k_scale, problem.v_scale
+    if is_direct(*inputs, *problem.queries, *problem.keys, *others):
         return backends.forward(problem, backend)
-    return _attention_paged_op(*paging, *_operands(*_split(problem, backend)))  # type: ignore[no-any-return]
+    op = _attention_fp8_op if table is None else _attention_paged_op
+    return op(*others, *_operands(*_split(problem, backend)))  # type: ignore[no-any-return]
+
+
+def backward(problem: Problem, backend: str | None, out: Tensor, lse: Tensor, d_out: Tensor) -> Sequence[Tensor]:
+    """dq, dk and dv outside autograd, for callers that keep the output and the LSE themselves."""
+    if is_direct(problem.q, problem.k, problem.v, out, lse, d_out):
+        return backends.backward(problem, backend, out, lse, d_out, None)
+    return _attention_backward_op(out, lse, d_out, None, [], *_operands(*_split(problem, backend)))  # type: ignore[no-any-return]
 
 
 def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -397,12 +439,14 @@ def backend_name(problem: Problem, backend: str | None) -> str:
     tensors = problem.q, problem.k, problem.v
     huge = any(x.numel() >= 1 << 29 for x in tensors)
     shapes = [tuple(operator.index(size) for size in (x.shape if huge else (1, 1, *x.shape[2:]))) for x in tensors]
-    return _constant_backend_name(problem.q.dtype, problem.q.device, backend, *shapes)
+    return _constant_backend_name(problem.q.dtype, problem.q.device, problem.quantize, backend, *shapes)
 
 
-def _constant_backend_name(dtype: torch.dtype, device: torch.device, name: str | None, *shapes: tuple[int, ...]) -> str:
+def _constant_backend_name(
+    dtype: torch.dtype, device: torch.device, quantize: bool, name: str | None, *shapes: tuple[int, ...]
+) -> str:
     q, k, v = (torch.empty((), dtype=dtype, device=device).expand(shape) for shape in shapes)
-    return backends.choose(Problem(q, k, v, 1.0), name)[0]
+    return backends.choose(Problem(q, k, v, 1.0, quantize=quantize), name)[0]
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler, which takes seconds.

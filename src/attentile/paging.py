@@ -1,15 +1,12 @@
 """Checks the arguments of `attention_paged`, and turns them into a Problem."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from attentile import arguments
-from attentile.arguments import DTYPES, Window, describe
-from attentile.problem import Problem, Spans
+from attentile.arguments import DTYPES, Window
+from attentile.problem import FP8, Problem, Spans
 
-FP8 = torch.float8_e4m3fn
 _PAGES = ("pages", "page size", "heads", "dim")
 
 
@@ -26,7 +23,7 @@ def paged(
     scale: float | None,
     deterministic: bool,
 ) -> Problem:
-    q = _queries(q, k, v, cu_seqlens_q is not None)
+    q = queries(q, k, v, cu_seqlens_q is not None)
     device = q.device
     problem = arguments.banded(q, k, v, causal, window, scale, deterministic)
     if cu_seqlens_q is not None:
@@ -39,33 +36,13 @@ def paged(
     return problem
 
 
-def page_scale(problem: Problem, name: str, scale: Tensor | float | None) -> Tensor | None:
-    """`(B, Hk)`, float32."""
-    if scale is None:
-        return None
-    if problem.k.dtype != FP8:
-        raise ValueError(f"{name} is for pages of float8_e4m3fn, and must be None with {problem.k.dtype}")
-    device, full = problem.q.device, (problem.batch, problem.k.shape[2])
-    if arguments.is_number(scale):
-        if not -math.inf < scale < math.inf:
-            raise ValueError(f"{name} must be finite, got {scale}")
-        return torch.full((), float(scale), dtype=torch.float32, device=device).expand(full)
-    if not isinstance(scale, Tensor) or scale.dtype not in DTYPES:
-        raise TypeError(f"{name} must be a number or a tensor of floats, got {describe(scale)}")
-    if scale.shape != full[2 - scale.dim() :] and scale.shape != (1,):
-        raise ValueError(f"{name} must be a scalar, (Hk,) or (B, Hk), here {full[1:]} or {full}; got {describe(scale)}")
-    arguments.check_device(name, scale, device)
-    refuse_gradients(name, scale)
-    return scale.float().resolve_neg().expand(full)
-
-
 def refuse_gradients(name: str, x: Tensor) -> None:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, but paged attention has no gradients: call it under torch.no_grad()")
 
 
-def _queries(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> Tensor:
-    """Checks all three, and gives q four dims."""
+def queries(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> Tensor:
+    """Checks all three, and gives q four dims. A q of FP8 becomes bfloat16, which holds it exactly."""
     arguments.check_tensor("q", q, arguments.PACKED if packed else arguments.DENSE)
     arguments.check_tensor("k_pages", k, _PAGES)
     arguments.check_tensor("v_pages", v, _PAGES)
@@ -74,8 +51,12 @@ def _queries(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> Tensor:
     arguments.check_device("v_pages", v, device)
     if q.dtype in DTYPES[:3] and arguments.autocasts(device):  # pages stay as they are: a cache is too much to copy
         q = q.to(dtype if dtype in DTYPES else torch.get_autocast_dtype(device.type))
+    if q.dtype == FP8:
+        if dtype != FP8 or v.dtype != FP8:
+            raise TypeError(f"a q of float8_e4m3fn needs k_pages and v_pages of the same, got {dtype} and {v.dtype}")
+        q = q.to(torch.bfloat16)
     if q.dtype not in DTYPES:
-        raise TypeError(f"q must be float16, bfloat16, float32 or float64, got {q.dtype}")
+        raise TypeError(f"q must be float16, bfloat16, float32 or float64, or float8_e4m3fn, got {q.dtype}")
     if v.dtype != dtype or (dtype != q.dtype and dtype != FP8):
         raise TypeError(
             f"k_pages and v_pages must both be q's {q.dtype}, or both float8_e4m3fn; got {dtype} and {v.dtype}"

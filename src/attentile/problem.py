@@ -10,6 +10,7 @@ from torch import Tensor
 from attentile import variants
 from attentile.variants import Bound, Dropout, Variant
 
+FP8 = torch.float8_e4m3fn
 UNBOUNDED = 1 << 40  # a band offset beyond any length, yet safe to add to in 64 bits
 MAX_POSITION = (1 << 29) - 1  # variants take the magnitude of a position to be at most this
 
@@ -143,7 +144,7 @@ class Problem:
     def result_dtype(self) -> torch.dtype:
         if self.fp32_results:
             return self.lse_dtype
-        return torch.bfloat16 if self.q.dtype == torch.float8_e4m3fn else self.q.dtype
+        return torch.bfloat16 if self.q.dtype == FP8 else self.q.dtype
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
         """Uninitialised output and LSE."""

@@ -55,6 +55,8 @@ def choose(problem: Problem, name: str | None) -> tuple[str, str | None]:
         if name is not None:
             raise ValueError(f"backend={name!r} cannot run this call: {reason}")
         reasons.append(f"the {tuned!r} back end declined: {reason}")
+    if (reason := BACKENDS["tiled"].declines(problem)) is not None:
+        raise ValueError(f"no back end can run this call: {'; '.join(reasons)}; and 'tiled' declined: {reason}")
     return "tiled", "; and ".join(reasons)
 
 
@@ -65,7 +67,7 @@ def forward(problem: Problem, name: str | None) -> tuple[Tensor, Tensor]:
             return tiled.forward(problem)
         out, lse = problem.new_outputs()
         return out.zero_(), lse.fill_(-torch.inf)
-    if problem.variant is not None and problem.variant.tensors and _checking(problem.q):
+    if problem.variant is not None and problem.variant.tensors and checking(problem.q):
         check_indices(problem)
     return backend.forward(problem)
 
@@ -79,6 +81,10 @@ def backward(
     given = out, lse, _resolved(d_out), None if d_lse is None else _resolved(d_lse)
     variant = problem.variant
     if problem.deterministic and variant and not getattr(backend, "ORDERED_GRADIENTS", False) and _collides(problem):
+        if problem.quantize:  # `tiled` would not see the scores that the LSE is of
+            raise NotImplementedError(
+                "precision='fp8' has no deterministic gradients for alibi_slopes, a broadcast bias or captured tensors"
+            )
         gradients = backend.backward(dataclasses.replace(problem, variant=variant._replace(wanted=())), *given)
         return *gradients, *tiled.backward(problem, *given)[3:]
     return backend.backward(problem, *given)
@@ -115,12 +121,12 @@ def _admit(problem: Problem, name: str | None) -> Backend | None:
     q = problem.q
     if fallback is not None and fallback not in _warned and q.dtype != torch.float64:
         _warned.add(fallback)
-        warnings.warn(f"attentile is using its slow 'tiled' back end, because {fallback}", stacklevel=_user_level())
+        warn(f"attentile is using its slow 'tiled' back end, because {fallback}")
     entries, rows, heads, _ = q.shape
     spanned = not (problem.queries is problem.keys is WHOLE or (problem.queries.whole and problem.keys.whole))
     empty = entries == 0 or rows == 0 or heads == 0 or problem.key_rows == 0 or (spanned and problem.batch == 0)
     # Back ends that run on the host read the layout themselves, which checks it.
-    if spanned and ((empty and q.is_cpu) or _checking(q)):
+    if spanned and ((empty and q.is_cpu) or checking(q)):
         problem.sequences()
     problem.deterministic = problem.deterministic or torch.are_deterministic_algorithms_enabled()
     if q.is_neg() or problem.k.is_neg() or problem.v.is_neg():
@@ -131,12 +137,12 @@ def _admit(problem: Problem, name: str | None) -> Backend | None:
     return None if empty else BACKENDS[name]
 
 
-def _user_level() -> int:
-    """The `stacklevel` that makes the caller's warning point at the nearest code outside attentile and PyTorch."""
-    frame, level = inspect.currentframe(), 0
+def warn(message: str) -> None:
+    """The warning points at the nearest code outside attentile and PyTorch."""
+    frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("attentile", "torch"):
         frame, level = frame.f_back, level + 1
-    return level
+    warnings.warn(message, stacklevel=level)
 
 
 def _resolved(x: Tensor) -> Tensor:
@@ -146,6 +152,6 @@ def _resolved(x: Tensor) -> Tensor:
     return x.resolve_neg() if x.is_neg() else x
 
 
-def _checking(q: Tensor) -> bool:
+def checking(q: Tensor) -> bool:
     """Whether to wait for the GPU and check index values. A graph that is being captured cannot wait."""
     return os.environ.get("ATTENTILE_CHECK") == "1" and not (q.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -12,8 +12,7 @@ from attentile import arguments
 from attentile.arguments import DTYPES, Window, describe
 from attentile.kvcache.allocator import Allocator
 from attentile.kvcache.step import Shape, Step, encode, upload
-from attentile.paging import FP8
-from attentile.problem import MAX_POSITION, UNBOUNDED
+from attentile.problem import FP8, MAX_POSITION, UNBOUNDED
 
 
 class PagedCache:

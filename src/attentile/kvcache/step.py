@@ -11,7 +11,8 @@ from attentile import arguments
 from attentile.arguments import DTYPES, Window, describe
 from attentile.functional import attention_paged
 from attentile.kvcache.allocator import Holding
-from attentile.paging import FP8, refuse_gradients
+from attentile.paging import refuse_gradients
+from attentile.problem import FP8
 
 if TYPE_CHECKING:
     from attentile.kvcache.cache import PagedCache

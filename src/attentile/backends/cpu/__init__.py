@@ -12,6 +12,8 @@ def declines(problem: Problem) -> str | None:
     q = problem.q
     if not q.is_cpu:
         return f"it needs tensors on the CPU, and these are on {q.device}"
+    if problem.quantize:
+        return "it has no kernels for precision='fp8'"
     if q.dtype not in spec.TYPES:
         return f"it takes float32, bfloat16 and float16, not {q.dtype}"
     if problem.page_table is None and problem.k.dtype != q.dtype:

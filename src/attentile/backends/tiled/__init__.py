@@ -15,7 +15,7 @@ ORDERED_GRADIENTS = True
 
 
 def declines(problem: Problem) -> str | None:
-    return None
+    return "it has no precision='fp8'" if problem.quantize else None
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -24,7 +24,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     row_lse = lse.fill_(-torch.inf).mT.unsqueeze(-1)  # laid out like out
     with full_precision(out.device):
         for tile in tiles(problem):
-            q = load(problem, problem.q[tile.rows])
+            q = tile.read_queries()
             top = q.new_full((*q.shape[:3], 1), -torch.inf)
             total = torch.zeros_like(top)
             if problem.sinks is not None:  # one more key, whose value is 0

@@ -28,6 +28,10 @@ class Run:
     count: int
     sequence: Sequence  # the first
 
+    def scaled(self, x: Tensor, scale: Tensor | None) -> Tensor:
+        """`x`, in the layout of `load`, times an FP8 tensor's `(B, Hk)` scale."""
+        return x if scale is None else x * scale[self.first : self.first + self.count, :, None, None]
+
     def leaves(self, queries: range, keys: range) -> dict[Node, Tensor]:
         """The indices of these elements. They broadcast to (entries, Hk, queries, group, keys)."""
         heads, kv_heads = self.problem.q.shape[2], self.problem.k.shape[2]
@@ -63,10 +67,10 @@ class Block:
         """Its part of k or v, as from `load`."""
         problem, entries = self.run.problem, self.rows[0]
         if problem.page_table is None:
-            return load(problem, x[self.rows])
+            return self.run.scaled(load(problem, x[self.rows]), scale)
         keys = torch.arange(self.keys.start, self.keys.stop, device=x.device)
         part = load(problem, x[problem.page_table[entries, keys // x.shape[1]], keys % x.shape[1]])
-        return part if scale is None else part * scale[entries, :, None, None]
+        return self.run.scaled(part, scale)
 
     @functools.cached_property
     def leaves(self) -> dict[Node, Tensor]:
@@ -120,6 +124,10 @@ class Tile(NamedTuple):
     rows: tuple[slice, slice]  # indexes q
     blocks: Iterator[Block]
     sink: Block  # has no keys
+
+    def read_queries(self) -> Tensor:
+        run = self.sink.run
+        return run.scaled(load(run.problem, run.problem.q[self.rows]), run.problem.q_scale)
 
 
 def tiles(problem: Problem, derivatives: bool = False, skip: bool = True) -> Iterator[Tile]:

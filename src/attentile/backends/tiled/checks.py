@@ -1,6 +1,6 @@
 """Finds indices into captured tensors that a kernel would clamp, for ATTENTILE_CHECK=1."""
 
-from attentile.backends.tiled.blocks import full_precision, load, tiles
+from attentile.backends.tiled.blocks import full_precision, tiles
 from attentile.problem import Problem
 from attentile.variants import graph
 
@@ -16,7 +16,7 @@ def check_indices(problem: Problem) -> None:
             given = {}
             if by_score:
                 with full_precision(problem.q.device):
-                    raw = load(problem, problem.q[tile.rows]) @ block.read(problem.k, problem.k_scale).mT
+                    raw = tile.read_queries() @ block.read(problem.k, problem.k_scale).mT
                 given[graph.SCORE] = block.split(raw * problem.scale)
             in_band, kept = block.in_band(), block.kept()
             for node, slot, index in hooks.loads:

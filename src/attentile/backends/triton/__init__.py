@@ -22,6 +22,8 @@ def declines(problem: Problem) -> str | None:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (q.is_cuda or (interpreted and q.is_cpu)):
         return f"it needs tensors on a GPU, and these are on {q.device}"
+    if problem.quantize:
+        return "it has no kernels for precision='fp8'"
     if q.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it needs float16, bfloat16 or float32, and got {q.dtype}"
     if interpreted and q.dtype == torch.bfloat16:

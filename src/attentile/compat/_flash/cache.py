@@ -1,21 +1,17 @@
 """Attention over flash-attn's KV caches, dense or paged: appends in place, and never waits for the device."""
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attentile import arguments, backends, paging
+from attentile import arguments, backends, paging, precision
 from attentile.arguments import describe
 from attentile.compat._flash import calls, transfer
-from attentile.compat._flash.calls import Settings, check_like, per_sequence
+from attentile.compat._flash.calls import Descales, Settings, check_like, per_sequence
 from attentile.compat._flash.transfer import Place, Turn
-from attentile.paging import FP8
-from attentile.problem import UNBOUNDED, Problem, Spans
-
-Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
+from attentile.problem import FP8, UNBOUNDED, Problem, Spans
 
 
 class Cache(NamedTuple):
@@ -90,9 +86,8 @@ class _NoBackward(torch.autograd.Function):
 
 def _problem(q: Tensor, cache: Cache, settings: Settings, cu_seqlens_q: Tensor | None) -> tuple[Problem, Tensor]:
     """A problem that lacks its keys' layout, and where each sequence ends in the cache."""
-    calls.refuse_fp8_queries(q)
     try:
-        q = paging._queries(q, cache.k, cache.v, cu_seqlens_q is not None)
+        q = paging.queries(q, cache.k, cache.v, cu_seqlens_q is not None)
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace("_pages", "_cache")) from None
     problem, device = arguments.banded(q, cache.k, cache.v, *settings.band()), q.device
@@ -117,10 +112,7 @@ def _problem(q: Tensor, cache: Cache, settings: Settings, cu_seqlens_q: Tensor |
             raise ValueError(f"cache_seqlens is {length}, but must be at most the cache's {_room(cache)} keys")
         starts = torch.full((batch,), length, dtype=torch.int32, device=device)
     if cache.k.dtype == FP8:
-        q_scale, k_scale, problem.v_scale = (
-            paging.page_scale(problem, f"{name}_descale", x) for name, x in zip("qkv", cache.descales, strict=True)
-        )
-        problem.k_scale = k_scale if q_scale is None else q_scale if k_scale is None else q_scale * k_scale
+        precision.set_scales(problem, cache.descales, "descale")
     settings.apply(problem)
     return problem, starts
 
@@ -222,10 +214,9 @@ def _join(problem: Problem, qv: Tensor, settings: Settings) -> None:
                 problem.k = left.as_strided((*k.shape[:3], k.shape[3] + v.shape[3]), left.stride())
                 calls.join_queries(problem, qv, settings, first=left is v)
                 return
-        message = (
+        backends.warn(
             "with qv, the cache is copied at each call unless v_cache and k_cache are adjacent slices of one tensor"
         )
-        warnings.warn(message, stacklevel=backends._user_level())
     problem.k = torch.cat([v, k], 3)
     problem.v = problem.k[..., : v.shape[3]]
     calls.join_queries(problem, qv, settings)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attentile import arguments, backends, masks, ops, options
+from attentile import arguments, backends, masks, ops, options, precision
 from attentile.arguments import describe
-from attentile.paging import FP8
-from attentile.problem import Problem, Spans
+from attentile.problem import FP8, Problem, Spans
 from attentile.variants import Dropout
 
 WindowSize = Sequence[int] | Tensor
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
 class Settings(NamedTuple):
@@ -98,7 +98,7 @@ def check_like(name: str, x: object, shape: Sequence[int], like: Tensor, dtype: 
 
 def checking(x: Tensor) -> bool:
     """Whether index values are looked at: on the CPU, or with ATTENTILE_CHECK=1."""
-    return not torch.compiler.is_compiling() and ops._plain(x) and (x.is_cpu or backends._checking(x))
+    return ops.is_direct(x) and (x.is_cpu or backends.checking(x))
 
 
 def unstack(name: str, x: Tensor, parts: int, dims: int) -> tuple[Tensor, ...]:
@@ -118,11 +118,6 @@ def head_counts(qkv: Tensor, num_heads_q: int | None) -> list[int]:
     return [num_heads_q, rest // 2, rest // 2]
 
 
-def refuse_fp8_queries(q: Tensor) -> None:
-    if isinstance(q, Tensor) and q.dtype == FP8:
-        raise NotImplementedError("q of float8_e4m3fn is not supported yet; only a KV cache may have that dtype")
-
-
 def problem(
     q: Tensor,
     k: Tensor,
@@ -131,13 +126,15 @@ def problem(
     layout: Layout = DENSE,
     qv: Tensor | None = None,
     draw: bool = True,
+    descales: Descales | None = None,
 ) -> Problem:
-    refuse_fp8_queries(q)
+    """Only a function that has `descales` takes q, k and v of FP8."""
+    fp8 = descales is not None
     cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, leftpad_k = layout
     if cu_seqlens_q is not None:
-        result = arguments.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, *settings.band())
+        result = arguments.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, *settings.band(), fp8)
     elif cu_seqlens_k is None:
-        result = arguments.dense(q, k, v, *settings.band())
+        result = arguments.dense(q, k, v, *settings.band(), fp8)
     else:
         raise ValueError("cu_seqlens_k needs cu_seqlens_q: packed keys take packed queries")
     if seqused_q is not None:
@@ -148,6 +145,10 @@ def problem(
             for name, x in (("leftpad_k", leftpad_k), ("seqused_k", seqused_k))
         )
         result.keys = Spans(result.keys.offsets, skips, ends if ends is None or skips is None else ends - skips)
+    if descales is not None and q.dtype == FP8:
+        if qv is not None:
+            raise ValueError("qv must be None with q, k and v of float8_e4m3fn")
+        precision.set_scales(result, descales, "descale")
     if qv is not None:
         check_like("qv", qv, (*q.shape[:-1], v.shape[-1]), q)
         join_queries(result, qv, settings)
@@ -179,7 +180,7 @@ def as_given(x: Tensor, problem: Problem) -> Tensor:
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse = (ops.attend if problem.page_table is None else ops.attend_paged)(problem, None)
+    out, lse = ops.attend(problem, None)
     return as_given(out, problem), as_given(lse, problem)
 
 
@@ -209,10 +210,7 @@ def backward(
         problem.dropout = Dropout(problem.dropout.p, rng_state[:1])
     lse = softmax_lse.masked_fill(softmax_lse == torch.inf, -torch.inf)  # either marks a row without keys
     given = [as_entries(x, problem) for x in (out.to(q.dtype), lse, dout.to(q.dtype))]
-    if torch.compiler.is_compiling() or not ops._plain(q, k, v, *given):
-        gradients = torch.ops.attentile.attention_backward(*given, None, [], *ops._operands(*ops._split(problem, None)))
-    else:
-        gradients = backends.backward(problem, None, given[0], given[1], given[2], None)
+    gradients = ops.backward(problem, None, given[0], given[1], given[2])
     for target, gradient in zip(targets, gradients, strict=True):
         if target is not None:
             target.copy_(as_given(gradient, problem))

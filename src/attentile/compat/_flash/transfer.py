@@ -13,7 +13,7 @@ from torch import Tensor
 from attentile import arguments, ops
 from attentile.arguments import describe
 from attentile.compat._flash.calls import checking
-from attentile.paging import FP8
+from attentile.problem import FP8
 
 _FP8_MAX = torch.finfo(FP8).max
 
@@ -145,7 +145,7 @@ def fused(x: Tensor, turn: Turn | None = None) -> bool:
         return False
     if torch.compiler.is_compiling() or not x.is_cuda or x.dtype == torch.float64 or x.is_neg():
         return False
-    return ops._plain(x) and not ops._transformed() and _runs_triton(x.device)
+    return ops.is_addressable(x) and _runs_triton(x.device)
 
 
 @functools.cache

@@ -13,8 +13,8 @@ from attentile import functional
 from attentile.arguments import describe
 from attentile.compat._flash import cache, calls
 from attentile.compat._flash.cache import Cache, New
-from attentile.compat._flash.calls import Layout, Settings, WindowSize
-from attentile.paging import FP8
+from attentile.compat._flash.calls import Descales, Layout, Settings, WindowSize
+from attentile.problem import FP8
 
 
 def flash_attn_func(
@@ -40,6 +40,7 @@ def flash_attn_func(
 
     Args:
         qv: `(B, Lq, H, Dv)`. Scores become `q . k + qv . v`, and the default scale `(D + Dv) ** -0.5`.
+        q_descale, k_descale, v_descale: `(B, Hk)` multipliers of float8_e4m3fn inputs, whose output is bfloat16.
         attention_chunk: if not 0, a query sees only its own run of that many positions.
         sm_margin: multiprocessors to leave free, for transfers that run meanwhile.
 
@@ -298,14 +299,14 @@ def _flash_attn_backward(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, settings: Settings, layout: Layout, qv: Tensor | None, descales: cache.Descales
+    q: Tensor, k: Tensor, v: Tensor, settings: Settings, layout: Layout, qv: Tensor | None, descales: Descales
 ) -> tuple[Tensor, Tensor]:
-    """Dense keys are a cache if they are FP8, or if the queries are packed."""
+    """Dense keys are a cache if they are FP8 and the queries are not, or if the queries are packed."""
     dense_keys = layout.cu_seqlens_k is None and isinstance(k, Tensor) and k.dim() == 4
-    if dense_keys and (k.dtype == FP8 or layout.cu_seqlens_q is not None):
+    if dense_keys and ((k.dtype == FP8 and getattr(q, "dtype", None) != FP8) or layout.cu_seqlens_q is not None):
         stored = Cache(k, v, layout.seqused_k, None, layout.leftpad_k, None, descales)
         return cache.attend(q, stored, settings, cache.NOTHING_NEW, layout.cu_seqlens_q, layout.seqused_q, qv)
-    return calls.forward(calls.problem(q, k, v, settings, layout, qv))
+    return calls.forward(calls.problem(q, k, v, settings, layout, qv, descales=descales))
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attentile
 from attentile import backends, paging
+from attentile.problem import FP8
 from attentile.tools import contest, reference
 from attentile.tools.bench.settings import Settings
 from attentile.tools.bench.steps import Step
@@ -183,7 +184,7 @@ def _paged(size: int, fp8: bool, settings: Settings, batch: _Batch) -> Callable[
 
     def scatter(x: Tensor) -> Tensor:
         pages = x.new_full((pool * size, *x.shape[1:]), torch.nan).index_copy_(0, slots, x)
-        return torch.unflatten(pages.to(paging.FP8) if fp8 else pages, 0, (pool, size))
+        return torch.unflatten(pages.to(FP8) if fp8 else pages, 0, (pool, size))
 
     k_pages = scatter(k)
     v_pages = k_pages[..., : case.value_dim] if case.latent else scatter(v)
@@ -229,7 +230,7 @@ def _check(batch: _Batch, fp8: bool, out: Tensor) -> float:
     rows = torch.linspace(case.queries - 1, 0, min(case.queries, _ROWS_CHECKED), device=out.device).round().long()
     errors = []
     for q, ours, *cache in zip(batch.q, out, *(torch.split(x, list(case.lengths)) for x in batch[2:]), strict=True):
-        k, v = ((x.to(paging.FP8) if fp8 else x).double() for x in cache)
+        k, v = ((x.to(FP8) if fp8 else x).double() for x in cache)
         grouped = torch.unflatten(q[rows].double(), 1, (case.kv_heads, -1))
         scores = torch.einsum("ihgd,jhd->hgij", grouped, k) * case.dim**-0.5
         later = torch.arange(len(k), device=out.device) > rows[:, None] + len(k) - case.queries
