@@ -27,7 +27,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    chosen = any(mark.args[0] == "target" for mark in metafunc.definition.iter_markers("parametrize"))
+    names = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    chosen = any(x == "target" if isinstance(x, str) else "target" in x for x in names)
     if "target" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("target", harness.params(*harness.MAIN_TARGETS), indirect=True)
 

@@ -116,7 +116,7 @@ def assert_within_bound(name: str, ours: Tensor, reference: Tensor, twins: list[
     rounding = step * 2.0 ** (math.frexp(largest)[1] - 1) if largest else 0.0
     bound = (2 if name in ("out", "lse") else 3) * naive_error + rounding + _FLOOR[dtype] * max(1.0, largest)
     error = (ours - reference).abs()
-    assert error.max().item() <= bound, _report(name, ours, reference, error, bound)
+    assert error.max().item() <= bound, report(name, ours, reference, error, bound)
 
 
 def _naive(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -172,7 +172,7 @@ def _pieces(sequences: list[Sequence], q: Tensor, k: Tensor) -> Iterator[tuple[t
             yield (*queries, slice(h * group, (h + step) * group)), (*keys, slice(h, h + step)), keep
 
 
-def _report(name: str, ours: Tensor, reference: Tensor, error: Tensor, bound: float) -> str:
+def report(name: str, ours: Tensor, reference: Tensor, error: Tensor, bound: float) -> str:
     wrong = (~(error <= bound)).nonzero()
     worst = tuple(int(i) for i in torch.unravel_index(error.argmax().cpu(), error.shape))
     return (
