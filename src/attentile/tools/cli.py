@@ -67,7 +67,9 @@ def run_bench(
     rounds: Annotated[Text, Option(help="Timed turns of each contender; the median counts.")] = None,
     deterministic: Annotated[bool, Option("--deterministic", help="Use attentile's ordered backward.")] = False,
     backend: Annotated[Text, Option(help="Fail rather than use any other back end.")] = None,
-    model: Annotated[Text, Option(help="A Hugging Face name or folder, for suites that read a model.")] = None,
+    model: Annotated[
+        Text, Option(help="A Hugging Face name or folder, for suites that read a model; for fp8, also a file.")
+    ] = None,
     save: Annotated[Path | None, Option(help="Also write the JSON to this file, as the run goes.")] = None,
     load: Annotated[Path | None, Option(help="Show this saved run, and measure nothing.")] = None,
     compare: Annotated[tuple[Path, Path] | None, Option(metavar="OLD NEW", help="Compare two saved runs.")] = None,

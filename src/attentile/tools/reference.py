@@ -10,7 +10,8 @@ from attentile.tools.errors import ToolError
 from attentile.tools.workload import Inputs, Workload
 
 # A right result has a fifth of this or less. Losing one block of 128 keys in 128k gives 3e-2.
-TOLERANCES = {"bf16": 2e-2, "fp16": 4e-3, "fp32": 1e-4}
+# In FP8 a right result has 5e-2, from four roundings to three bits: those of q, k, v and the weights.
+TOLERANCES = {"bf16": 2e-2, "fp16": 4e-3, "fp32": 1e-4, "fp8": 8e-2}
 
 _SCORES_CHECKED = {"cpu": 1 << 24, "cuda": 1 << 31}  # each about half a second
 _SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
@@ -44,10 +45,11 @@ class Reference:
         self._expected = _attend(workload, Inputs(*map(self._sample, inputs)), bias, gradients)
         self._shapes = dict(zip(("dq", "dk", "dv", "out"), (x.shape for x in inputs), strict=True))
 
-    def check(self, results: Mapping[str, Tensor]) -> float:
+    def check(self, results: Mapping[str, Tensor], dtype: str | None = None) -> float:
         """The largest relative error of any stretch of rows in any result. Raises WrongResult if it is too large.
 
         Under a causal mask early rows are far larger than late ones, so one figure for a tensor would hide faults.
+        `dtype` is the one whose tolerance applies, if not the workload's.
         """
         worst = 0.0
         for name, result in results.items():
@@ -58,13 +60,28 @@ class Reference:
             expected = self._expected[name]
             size = _stretch_rms(expected).clamp_min(1 / self._workload.length)  # a gradient may be exactly zero
             error = (_stretch_rms(self._sample(result) - expected) / size).max().item()
-            worst = max(worst, accept(name, error, self._workload.dtype))
+            worst = max(worst, accept(name, error, dtype or self._workload.dtype))
         return worst
 
     def _sample(self, x: Tensor) -> Tensor:
         """(batch, length, heads, dim) as (chosen key heads, heads of their group, length, dim)."""
-        grouped = torch.unflatten(x.detach(), 2, (self._workload.kv_heads, -1)).permute(0, 2, 3, 1, 4)
-        return grouped[self._entries, self._kv_heads].double().contiguous()
+        return _grouped(x, self._workload.kv_heads)[self._entries, self._kv_heads].double().contiguous()
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """The whole output in float64, for `(batch, length, heads, dim)`. A causal mask needs as many queries as keys."""
+    (batch, length, heads, dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
+    if causal and keys != length:
+        raise ToolError(f"a causal reference needs as many queries as keys, got {length} and {keys}")
+    workload = Workload("", batch, length, heads, kv_heads, dim, value_dim, causal, keys=keys)
+    q, k, v = (_grouped(x, kv_heads).flatten(0, 1).double().contiguous() for x in (q, k, v))
+    out = _attend(workload, Inputs(q, k, v, q.new_empty(*q.shape[:3], value_dim)), None, gradients=False)["out"]
+    return out.view(batch, heads, length, value_dim).transpose(1, 2)
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """(batch, length, heads, dim) as (batch, key heads, heads of their group, length, dim)."""
+    return torch.unflatten(x.detach(), 2, (kv_heads, -1)).permute(0, 2, 3, 1, 4)
 
 
 def _attend(workload: Workload, inputs: Inputs, bias: Tensor | None, gradients: bool) -> dict[str, Tensor]:

@@ -58,6 +58,18 @@ def host_race(calls: Mapping[str, Call], device: torch.device, rounds: int) -> d
     return _take_turns(list(calls), block, rounds)
 
 
+def kernel_seconds(call: Call, repeats: int = 1) -> dict[str, list[float]]:
+    """For each GPU kernel that calls made back to back launch, how long each of its launches took, in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _repeat(call, repeats)
+        torch.cuda.synchronize()
+    launches: dict[str, list[float]] = {}
+    for event in sorted(profile.events() or (), key=lambda x: x.time_range.start):
+        if event.device_type.name == "CUDA":
+            launches.setdefault(event.name, []).append(event.time_range.elapsed_us() / 1e6)
+    return launches
+
+
 def _take_turns(names: list[str], block: Callable[[str], float], rounds: int) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in names}
     shuffler = random.Random(0)

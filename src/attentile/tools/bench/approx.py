@@ -1,13 +1,10 @@
 """The approximate methods beside exact attention, over length, on the queries, keys and values of a real model."""
 
-import contextlib
 import functools
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +12,15 @@ from torch.nn.functional import layer_norm, normalize
 
 import attentile
 from attentile import approx
-from attentile.tools import hub, timing
+from attentile.tools import timing
+from attentile.tools.bench import captured
+from attentile.tools.bench.captured import Operands
 from attentile.tools.bench.settings import Settings
 from attentile.tools.bench.steps import Row, Step
-from attentile.tools.errors import ToolError, one_line
 from attentile.tools.workload import DTYPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Operands = tuple[Tensor, Tensor, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # From sample operands and `causal`: the method, and the exact attention that it thins out, if that is not the model's.
 Method = Callable[[Operands, bool], tuple[Attend, Attend | None]]
@@ -34,7 +31,7 @@ _LONGEST_MATRIX = 4096  # for the random Synthesizer
 
 def steps(settings: Settings, device: torch.device) -> Iterator[Step]:
     lengths = sorted(settings.lengths or ((800, 8000, 80000) if device.type == "cuda" else (800, 2500, 8000)))
-    source = functools.cache(functools.partial(_capture, settings.model or MODEL, lengths[-1], device))
+    source = functools.cache(functools.partial(_middle_layer, settings.model or MODEL, lengths[-1], device))
     for dtype in settings.dtypes:
         for mask in settings.masks:
             for name in METHODS:
@@ -193,38 +190,6 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return peak
 
 
-class _Captured(Exception):
-    """Ends the model's forward pass early."""
-
-
-@torch.no_grad()
-def _capture(name: str, length: int, device: torch.device) -> Operands:
-    """What the middle layer attends with, on the Python Language Reference, for at most the model's context."""
-    transformers = hub.transformers()
-    seen: list[Operands] = []
-
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> tuple[Tensor, None]:
-        dim = query.shape[-1]
-        factor = (options.get("scaling") or dim**-0.5) * dim**0.5  # the model's scale goes into the queries
-        seen.append(((query * factor).transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)))
-        if len(seen) > model.config.num_hidden_layers // 2:
-            raise _Captured
-        left = (options.get("sliding_window") or 0) - 1
-        return attentile.attention(*seen[-1], causal=module.is_causal, window=(left, left)), None
-
-    transformers.AttentionInterface.register("attentile_capture", attend)
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = transformers.AutoModel.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="attentile_capture", trust_remote_code=False
-        ).to(device)
-    except (OSError, ValueError, KeyError) as error:
-        raise ToolError(f"the model {name!r} did not load: {one_line(error)}") from error
-    length = min(length, getattr(model.config, "max_position_embeddings", length), tokenizer.model_max_length)
-    text = " ".join(" ".join(topics[x] for x in ("objects", "types", "specialnames", "compound")).split())
-    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, :length]
-    with contextlib.suppress(_Captured):
-        model(ids.to(device))
-    if not seen:
-        raise ToolError(f"the model {name!r} never calls transformers' attention interface")
-    return seen[-1]
+def _middle_layer(name: str, length: int, device: torch.device) -> Operands:
+    (operands,) = captured.capture(name, length, device, lambda layers: [layers // 2]).values()
+    return operands

@@ -17,6 +17,7 @@ SUITES = {
     "window": "speed:window",
     "deterministic": "speed:deterministic",
     "variants": "variants:steps",
+    "fp8": "fp8:steps",
     "decode": "decode:steps",
     "ring": "ring:steps",
     "peak": "peak:steps",

@@ -99,16 +99,9 @@ def _long_documents(workload: Workload, settings: Settings, device: torch.device
             error = max(error, reference.check({name: x[:, start:end] for name, x in results.items()}))
         del results
         seconds = timing.race({which: call}, device, min(settings.rounds, 3))[which]
-        kernels = _kernel_seconds(call) if device.type == "cuda" else {}
+        launches = timing.kernel_seconds(call) if device.type == "cuda" else {}
+        kernels = {name: sum(times) for name, times in launches.items()}
         maps = sum(time for name, time in kernels.items() if "map_" in name)
         figures = {"error": error, "ms": seconds * 1e3, "TFLOP/s": workload.flops(which) / seconds / 1e12}
         share = {"tile map ms": maps * 1e3 or None, "tile map share": maps / sum(kernels.values()) if maps else None}
         yield Row(f"{workload}, {which}", figures | share, "one long sequence")
-
-
-def _kernel_seconds(call: timing.Call) -> dict[str, float]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    on_gpu = (x for x in profile.key_averages() if x.device_type.name == "CUDA")
-    return {x.key: x.device_time_total / 1e6 for x in on_gpu}
