@@ -1,5 +1,7 @@
 """Fixtures that pin a test to one back end and make uninitialised memory show."""
 
+import fcntl
+import gc
 import os
 import shutil
 import sys
@@ -13,6 +15,7 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("harness")
 
+import gpu_order  # noqa: E402
 import harness  # noqa: E402
 
 from attentile import backends  # noqa: E402
@@ -24,6 +27,17 @@ def pytest_configure(config):
     )  # its pool takes longer to start than our graphs to build
     if hasattr(config, "workerinput"):  # pytest-xdist's workers share the cores
         torch.set_num_threads(2)
+    elif getattr(config.option, "numprocesses", None):
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, whose idle threads would spin
+        if torch.cuda.is_available() and config.option.maxschedchunk is None:
+            config.option.maxschedchunk = 1  # or a worker holds dozens of tests back while it compiles for one
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput") and torch.cuda.is_available():
+        on_gpu = [x for x in items if x.get_closest_marker("gpu")]
+        items[:] = [*gpu_order.arranged(on_gpu), *(x for x in items if not x.get_closest_marker("gpu"))]
 
 
 def pytest_generate_tests(metafunc):
@@ -36,6 +50,25 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _little_memory_is_kept():
+    """Workers share the GPU, and each one's allocator would keep the most that it ever needed."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """Tests that take many GiB of the GPU go one at a time, across pytest-xdist's workers, and hand it back."""
+    with open(tmp_path_factory.getbasetemp().parent / "much-memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture

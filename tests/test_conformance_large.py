@@ -1,23 +1,12 @@
 """Sizes past 16 bits, offsets past 32 bits, and memory that grows linearly."""
 
 import dataclasses
-import fcntl
 
 import oracle
 import pytest
 import torch
 from harness import CPU, CPU_BF16, HOPPER, HOPPER_FP16, Target, assert_identical, on, tensors
 from oracle import Case, Results
-
-
-@pytest.fixture
-def much_memory(tmp_path_factory):
-    """Tests that take many GiB of the GPU go one at a time, across pytest-xdist's workers, and hand it back."""
-    with open(tmp_path_factory.getbasetemp().parent / "much-memory.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
 
 
 def randn(target: Target, *shape: int, seed: int) -> torch.Tensor:

@@ -354,7 +354,7 @@ def test_what_is_not_finite_does_not_saturate(target, name, value):
 
 
 @on(HOPPER)
-def test_outliers_cost_less_than_with_one_scale_a_tensor(target):
+def test_outliers_cost_less_than_with_one_scale_a_tensor(target, much_memory):
     """The experiment of the FlashAttention-3 paper, whose kernel has 2.6 times less error than this baseline."""
     ours = baseline = 0.0
     for seed in range(4):

@@ -131,7 +131,7 @@ def test_memory_is_within_a_tenth_of_the_live_tensors(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FULL_SIZE)
-def test_memory_is_within_a_tenth_of_the_gpus_peak(kind):
+def test_memory_is_within_a_tenth_of_the_gpus_peak(kind, much_memory):
     if torch.cuda.get_device_properties(0).total_memory < 60 * 2**30:
         pytest.skip("needs 60 GiB of GPU memory")
     model = build(kind, FULL_SIZE[kind], "cuda")

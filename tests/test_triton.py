@@ -31,7 +31,6 @@ triton = pytest.importorskip("triton")
 INTERPRETED, INTERPRETED_FP32 = Target("triton", "cpu", FP16), Target("triton", "cpu", FP32)
 TRITON_FP16 = Target("triton", "cuda", FP16)
 in_16_bits, in_fp32 = on(INTERPRETED, TRITON), on(INTERPRETED_FP32, TRITON_FP32)
-much_memory = large.much_memory
 ONE_HEAD = {"batch": 1, "heads": 1, "kv_heads": 1}
 
 
