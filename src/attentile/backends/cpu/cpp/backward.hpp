@@ -77,7 +77,7 @@ class Backward {
       for (int t = 0; t < tiles; ++t) {
         Slice slice = hooks_.select(stream, t, tiles_[t], block);
         if (slice.empty()) continue;
-        if (!packed) pack(stream, block), packed = true;
+        if (!packed) pack(stream, block, blocks, tiles), packed = true;
         with_width(tiles_[t].vectors, [&](auto width) { step(width, stream, tiles_[t], slice); });
       }
       if (packed || !kHooked) turns_.take(stream, chunk, block, add);
@@ -145,11 +145,19 @@ class Backward {
     return result + sum_each(sums);
   }
 
-  void pack(const Stream& stream, i64 block) {
-    BlockAndNext keys(call_, call_.k, stream, block);
+  NOINLINE void pack(const Stream& stream, i64 block, Range blocks, int tiles) {
+    BlockRows keys(call_, call_.k, stream, block);
     if (kPaired) pack_along(k_, keys, qk_);
     pack_across(k_across_, keys, qk_);
     pack_along(v_, {call_, call_.v, stream, block}, vo_);
+    ahead_.clear();
+    call_.dk.announce(ahead_, stream, block, qk_);
+    call_.dv.announce(ahead_, stream, block, vo_);
+    if (block + 1 < blocks.end) {
+      ahead_.add({call_, call_.k, stream, block + 1}, qk_.dim);
+      ahead_.add({call_, call_.v, stream, block + 1}, vo_.dim);
+    }
+    ahead_.spread(tiles * (4 * kBlock + qk_.dim) / kPassRows);  // four products make rows of keys, and one of dQ^T
   }
 
   template <int kWidth>
@@ -178,7 +186,7 @@ class Backward {
           keep(key, v, select(tile.lse[v] == kInfinity, Vec{}, load(p + key * kTile + v * kLanes)));
       }
     } else {
-      product<kWidth>({k_, qk_.word_pitch, 1}, {tile.q_transposed, kTile}, slice.begin, slice.end, qk_.steps,
+      product<kWidth>({k_, qk_.word_pitch, 1}, {tile.q_transposed, kTile}, slice.begin, slice.end, qk_.steps, ahead_,
                       [&](int key, int v, Vec s, Vec next) INLINED { keep(key, v, s), keep(key + 1, v, next); });
     }
     if (hooks_.changes_scores()) hooks_.change_scores(p, slice);
@@ -244,7 +252,7 @@ class Backward {
         for (int v = 0; v < kWidth; ++v) body(key, v, unpacked + key * kTile + v * kLanes);
       }
     };
-    product<kWidth>({v_, vo_.word_pitch, 1}, {tile.do_transposed, kTile}, slice.begin, slice.end, vo_.steps,
+    product<kWidth>({v_, vo_.word_pitch, 1}, {tile.do_transposed, kTile}, slice.begin, slice.end, vo_.steps, ahead_,
                     [&](int key, int v, Vec dp, Vec next) INLINED {
                       if (!kHooked) return pack(key, v, gradient(key, v, dp), gradient(key + 1, v, next));
                       store(unpacked + key * kTile + v * kLanes, dp);
@@ -264,16 +272,15 @@ class Backward {
   INLINE void add_to_queries(const State& tile, Slice slice) {
     int first = slice.begin / kPerWord, steps = slice.end / kPerWord - first;
     product<kWidth>({k_across_ + first * qk_.pitch, 1, qk_.pitch}, {ds_across_ + first * kTile, kTile}, 0,
-                    round_up(qk_.dim, kRowUnit), steps, AddTo{tile.dq, kTile});
+                    round_up(qk_.dim, kRowUnit), steps, ahead_, AddTo{tile.dq, kTile});
   }
 
   // sums (keys, dim) += weights (keys, queries) * rows (queries, dim). Here lanes run along the head dim.
-  NOINLINE static void add_to_keys(float* sums, const float* weights, const float* rows, Shape shape, Slice slice,
-                                   int steps) {
+  NOINLINE void add_to_keys(float* sums, const float* weights, const float* rows, Shape shape, Slice slice, int steps) {
     for (int column = 0; column < shape.dim; column += kTile) {
       with_width(ceil_div(shape.dim - column, kLanes), [&](auto width) INLINED {
         product<width.value>({weights, kTileWords, 1}, {rows + column, shape.pitch}, slice.begin, slice.end, steps,
-                             AddTo{sums + column, shape.pitch});
+                             ahead_, AddTo{sums + column, shape.pitch});
       });
     }
   }
@@ -301,6 +308,7 @@ class Backward {
   float* ds_;                   // (kBlock, kTile): before it is packed, where hooks can work on it
   State* tiles_;
   Arena tile_arena_;
+  Prefetcher<6 * kBlock> ahead_;  // this block's dK and dV, and the next one's K and V
 };
 
 EXPORT_KERNEL(Backward)

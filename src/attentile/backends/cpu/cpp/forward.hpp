@@ -6,6 +6,7 @@
 #include "hooks.hpp"
 #include "normalise.hpp"
 #include "pack.hpp"
+#include "prefetcher.hpp"
 #include "schedule.hpp"
 
 class Forward {
@@ -36,38 +37,77 @@ class Forward {
     int tiles = ceil_div(rows.end - rows.begin, kTile);
     hooks_.enter(stream);
     for (int t = 0; t < tiles; ++t) {
-      begin(stream, t, rows & Range{rows.begin + t * kTile, rows.begin + (t + 1) * kTile});
+      place(stream, t, rows & Range{rows.begin + t * kTile, rows.begin + (t + 1) * kTile});
     }
     for (i64 block = blocks.begin; (block = hooks_.first_needed({block, blocks.end})) < blocks.end; ++block) {
       bool packed = false;
       for (int t = 0; t < tiles; ++t) {
         Slice slice = hooks_.select(stream, t, tiles_[t], block);
         if (slice.empty()) continue;
-        if (!packed) {
-          pack_along(k_, {call_, call_.k, stream, block}, qk_);
-          pack_across(v_, {call_, call_.v, stream, block}, vo_);
-          packed = true;
-        }
-        with_width(tiles_[t].vectors, [&](auto width) { step(width, stream, tiles_[t], slice); });
+        if (!packed) pack(stream, block, blocks, tiles), packed = true;
+        visit(stream, tiles_[t], t + 1 < tiles ? &tiles_[t + 1] : nullptr, slice);
       }
     }
-    for (int t = 0; t < tiles; ++t) finish(stream, tiles_[t]);
+    for (int t = 0; t < tiles; ++t) {  // those that see no key, or whose last block a mask dropped
+      if (tiles_[t].stage == Stage::placed) begin(stream, tiles_[t]);
+      if (tiles_[t].stage == Stage::begun) finish(stream, tiles_[t]);
+    }
   }
 
  private:
+  enum class Stage { placed, begun, finished };
+
   struct State : Tile {
+    Stage stage;
     float* q;             // (qk_.steps, kTile) words
     float* out;           // (vo_.padded, kTile): the sum of weight * value
     Vec top[kVectors];    // the largest score so far, before scale_
     Vec total[kVectors];  // the sum of weights, each exp(scale_ * (score - top))
   };
 
-  void begin(const Stream& stream, int t, Range rows) {
+  struct Ahead {
+    Prefetcher<2 * kBlock> block;  // the next of K and V, over all the steps of this one
+    Prefetcher<2 * kTile> rows;    // this tile's of out and the next one's of q, within one step
+
+    INLINE void advance() { rows.advance(), block.advance(); }
+  };
+
+  void place(const Stream& stream, int t, Range rows) {
     State& tile = tiles_[t];
     tile.place(stream, rows);
     hooks_.place(t, tile);
     tile.q = q_ + t * q_floats_;
     tile.out = out_ + t * vo_.padded * kTile;
+    tile.stage = Stage::placed;
+  }
+
+  // Of the two products, in a step over a whole tile and block.
+  int passes() const { return (kBlock + vo_.dim) / kPassRows; }
+
+  NOINLINE void pack(const Stream& stream, i64 block, Range blocks, int tiles) {
+    pack_along(k_, {call_, call_.k, stream, block}, qk_);
+    pack_across(v_, {call_, call_.v, stream, block}, vo_);
+    ahead_.block.clear();
+    if (block + 1 == blocks.end) return;
+    ahead_.block.add({call_, call_.k, stream, block + 1}, qk_.dim);
+    ahead_.block.add({call_, call_.v, stream, block + 1}, vo_.dim);
+    ahead_.block.spread(tiles * passes());
+  }
+
+  // A tile begins at its first block and finishes at its last, so that a step can fetch the rows that those touch.
+  NOINLINE void visit(const Stream& stream, State& tile, const State* next, Slice slice) {
+    const bool last = slice.first_key + kBlock >= tile.kept_by_any.end;
+    if (tile.stage == Stage::placed) begin(stream, tile);
+    ahead_.rows.clear();
+    if (last) ahead_.rows.add(call_.out, stream, tile, vo_.dim);
+    if (next && next->stage == Stage::placed) ahead_.rows.add(call_.q, stream, *next, qk_.dim);
+    ahead_.rows.spread(passes());
+    with_width(tile.vectors, [&](auto width) { step(width, stream, tile, slice); });
+    if (last) finish(stream, tile);
+  }
+
+  NOINLINE void begin(const Stream& stream, State& tile) {
+    tile.stage = Stage::begun;
     for (int v = 0; v < tile.vectors; ++v) {
       pack_transposed(tile.q + v * kLanes, VectorRows(call_.q, stream, tile, v), qk_, stream.query_scale);
       tile.top[v] = splat(-kInfinity);
@@ -102,7 +142,7 @@ class Forward {
       store(scores + key * kTile + v * kLanes, s);
       top[v] = maximum(s, top[v]);  // passes over a NaN, which reaches the result through its own weight
     };
-    product<kWidth>({k_, qk_.word_pitch, 1}, {tile.q, kTile}, slice.begin, slice.end, qk_.steps,
+    product<kWidth>({k_, qk_.word_pitch, 1}, {tile.q, kTile}, slice.begin, slice.end, qk_.steps, ahead_,
                     [&](int key, int v, Vec s, Vec next) INLINED { keep(key, v, s), keep(key + 1, v, next); });
   }
 
@@ -160,14 +200,15 @@ class Forward {
     int first = slice.begin / kPerWord, steps = slice.end / kPerWord - first;
     float* out = tile.out;
     product<kWidth>({v_ + first * vo_.pitch, 1, vo_.pitch}, {scores_ + first * kTile, kTile}, 0,
-                    round_up(vo_.dim, kRowUnit), steps, [&](int d, int v, Vec sum, Vec next) INLINED {
+                    round_up(vo_.dim, kRowUnit), steps, ahead_, [&](int d, int v, Vec sum, Vec next) INLINED {
                       float* at = out + d * kTile + v * kLanes;
                       store(at, load(at) * carry[v] + sum);
                       store(at + kTile, load(at + kTile) * carry[v] + next);
                     });
   }
 
-  void finish(const Stream& stream, const State& tile) {
+  NOINLINE void finish(const Stream& stream, State& tile) {
+    tile.stage = Stage::finished;
     for (int v = 0; v < tile.vectors; ++v) {
       Vec factors = normalise(call_, stream, tile, v, rounded(tile.top[v] * scale_), tile.total[v]);
       write_transposed(VectorRows(call_.out, stream, tile, v), tile.out + v * kLanes, vo_,
@@ -185,6 +226,7 @@ class Forward {
   State* tiles_;
   i64 q_floats_;
   float *q_, *out_;  // shared out among tiles_
+  Ahead ahead_;
 };
 
 EXPORT_KERNEL(Forward)

@@ -1,6 +1,7 @@
 // The gradients of keys and values, which every chunk of a stream adds to.
 #pragma once
 #include "pack.hpp"
+#include "prefetcher.hpp"
 #include "turns.hpp"
 
 // A gradient while it is being summed in fp32. A 16-bit tensor holds the upper halves of the sums until the last turn
@@ -30,6 +31,16 @@ struct KeySums {
       }
     }
     __builtin_memset(part, 0, round_up(count, kRowUnit) * shape.pitch * sizeof(float));
+  }
+
+  // Gives `prefetcher` the rows that `add` will touch: at most 2 * kBlock.
+  template <int kCapacity>
+  INLINE void announce(Prefetcher<kCapacity>& prefetcher, const Stream& stream, i64 block, Shape shape) const {
+    for (i64 key = block * kBlock; key < lesser((block + 1) * kBlock, stream.keys.length); ++key) {
+      Row row = stream.key_row(result, key);
+      prefetcher.add(row.data, shape.dim * row.item_bytes);
+      if (!row.is_fp32()) prefetcher.add(lower_halves + (row.data - result.data), shape.dim * row.item_bytes);
+    }
   }
 
   void clear(const Stream& stream, Range keys, Shape shape) const {

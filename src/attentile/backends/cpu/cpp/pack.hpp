@@ -89,26 +89,14 @@ INLINE void store_across(float* column, i64 pitch, int row, Vec x, Vec next) {
   }
 }
 
-// A block of keys or values to pack, and the next. Rows are too far apart for the hardware to see them coming.
-struct BlockAndNext : BlockRows {
-  BlockRows next;
-
-  BlockAndNext(const Problem& problem, const Tensor& tensor, const Stream& stream, i64 block)
-      : BlockRows(problem, tensor, stream, block),
-        next(problem, tensor, stream, block + ((block + 1) * kBlock < stream.keys.length)) {}
-};
-
-INLINE void prefetch(Row row, int column) { __builtin_prefetch(row.data + column * kKeyBytes, 0, 2); }
-
 // (keys, shape.steps) words, for a product that sums over the head dim. Zero rows complete the last kRowUnit.
-NOINLINE inline void pack_along(float* to, const BlockAndNext& rows, Shape shape) {
+NOINLINE inline void pack_along(float* to, const BlockRows& rows, Shape shape) {
   constexpr int kColumns = kLanes * kPerWord;
   int direct = rows.stride == 1 && !(kPaired && kFp8) ? shape.dim / kColumns * kColumns : 0;
   for (int key = 0; key < rows.count; ++key, to += shape.word_pitch) {
-    Row row = rows[key], ahead = rows.next[key];
+    Row row = rows[key];
     int column = 0;
     for (; column < direct; column += kColumns) {
-      prefetch(ahead, column);
       store(to + column / kPerWord, kPaired ? load((const float*)row.data + column / 2) : read_contiguous(row, column));
     }
     for (; column < shape.dim; column += kLanes) store_along(to, column, read(row, column, shape.dim));
@@ -117,13 +105,12 @@ NOINLINE inline void pack_along(float* to, const BlockAndNext& rows, Shape shape
 }
 
 // (keys / kPerWord, shape.padded) words, for a product that sums over keys. Zeros complete the last kRowUnit.
-NOINLINE inline void pack_across(float* to, const BlockAndNext& rows, Shape shape) {
+NOINLINE inline void pack_across(float* to, const BlockRows& rows, Shape shape) {
   int direct = rows.stride == 1 ? shape.dim / kLanes * kLanes : 0;
   for (int key = 0; key < round_up(rows.count, kRowUnit); key += 2) {
-    Row row = rows[key], next = rows[key + 1], ahead = rows.next[key], next_ahead = rows.next[key + 1];
+    Row row = rows[key], next = rows[key + 1];
     int column = 0;
     for (; key + 1 < rows.count && column < direct; column += kLanes) {
-      prefetch(ahead, column), prefetch(next_ahead, column);
       if (kPaired && !kFp8) {
         Bits low = zero_extend(*(const Shorts*)(row.data + 2 * column));
         store(to + key / 2 * shape.pitch + column, (Vec)(low | (Bits)read_contiguous(next, column)));

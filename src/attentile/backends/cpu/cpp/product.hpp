@@ -14,7 +14,8 @@ struct Right {
   i64 step_pitch;
 };
 
-constexpr int kRowUnit = 8;  // a product's row count is a multiple of this
+constexpr int kRowUnit = 8;   // a product's row count is a multiple of this
+constexpr int kPassRows = 4;  // rows of a whole tile that one pass over the steps makes
 
 // A tile is 1 to kVectors vectors wide. Passing the width as a type unrolls the loops over it.
 template <int kValue>
@@ -32,11 +33,13 @@ INLINE void with_width(int vectors, Body body) {
 
 // Sums left[row][step] * right[step][lanes] over `steps`, in registers, for rows `begin` to `end`. Each finished pair
 // of rows goes to finish(row, vector, sums of row, sums of row + 1), so that it is worked on before it is stored.
-template <int kWidth, class Finish>
-INLINE void product(Left left, Right right, int begin, int end, int steps, Finish finish) {
+// `ahead` advances once for each pass over the steps.
+template <int kWidth, class Ahead, class Finish>
+INLINE void product(Left left, Right right, int begin, int end, int steps, Ahead& ahead, Finish finish) {
   // Enough independent sums to hide the latency of a multiply-add, and no more than the widest tile has registers for.
-  constexpr int kRows = 2 * kWidth > kVectors ? 4 : 8;
+  constexpr int kRows = 2 * kWidth > kVectors ? kPassRows : kRowUnit;
   for (int row = begin; row < end; row += kRows) {
+    ahead.advance();
     Vec sums[kRows][kWidth];
     UNROLL for (int r = 0; r < kRows; ++r) { UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = Vec{}; }
     const float* a = left.words + row * left.row_pitch;

@@ -1,0 +1,41 @@
+// Brings rows into the L2 cache while the products run.
+//
+// Rows lie too far apart for the hardware to see them coming. A core follows only a couple of dozen misses, so asking
+// for a block of them at once would stall it for as long as reading them does.
+#pragma once
+#include "block_rows.hpp"
+#include "tile.hpp"
+
+constexpr int kLine = 64;  // bytes
+
+template <int kCapacity>
+class Prefetcher {
+ public:
+  // Forgets the rows that it has not reached.
+  INLINE void clear() { next_ = count_ = 0; }
+
+  INLINE void add(const char* row, int bytes) { rows_[count_++] = {row, row + bytes}; }
+  INLINE void add(const BlockRows& block, int dim) {
+    for (int key = 0; key < block.count; ++key) add(block.rows[key], dim * kKeyBytes);
+  }
+  INLINE void add(const Tensor& tensor, const Stream& stream, const Tile& tile, int dim) {
+    for (int row = 0; row < tile.rows; ++row) add(tile.in(tensor, stream, row).data, dim * tensor.item_bytes);
+  }
+
+  // Paces the rows so that this many calls of `advance` ask for them all.
+  INLINE void spread(int calls) { pace_ = (count_ + calls - 1) / calls; }
+
+  INLINE void advance() {
+    if (next_ == count_) return;
+    for (int end = lesser(next_ + pace_, count_); next_ < end; ++next_) {
+      const auto [first, past] = rows_[next_];
+      for (const char* line = first - (u64)first % kLine; line < past; line += kLine) __builtin_prefetch(line, 0, 2);
+    }
+  }
+
+ private:
+  struct {
+    const char *first, *past;
+  } rows_[kCapacity];
+  int next_ = 0, count_ = 0, pace_ = 0;
+};
