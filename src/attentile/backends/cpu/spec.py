@@ -64,6 +64,15 @@ def supported_isas() -> list[Isa]:
     return [AVX2] if capability == "AVX2" else []
 
 
+def is_intel() -> bool:
+    """False where the system does not say."""
+    try:
+        with open("/proc/cpuinfo", "rb") as file:
+            return b"GenuineIntel" in file.read(256)
+    except OSError:
+        return False
+
+
 @dataclass(frozen=True)
 class Spec:
     """Head dims are not here: they only set the trip counts of loops, so one kernel serves them all."""
@@ -73,13 +82,15 @@ class Spec:
     isa: Isa
     hooked: bool = False  # whether it calls a Program and drops out. One such kernel serves every variant.
     fp8: bool = False  # whether K and V are float8_e4m3fn pages
+    intel: bool = False  # whether to leave part of the prefetching to Intel's hardware. It changes no result.
 
     @property
     def name(self) -> str:
         return f"cpu-{self.kind}-{TYPES[self.dtype]}{'-hooked' * self.hooked}{'-fp8' * self.fp8}"
 
     def source(self, file: str | None = None, printed: str = "") -> str:
-        flags = {"Paired": self.isa.bf16_dot and self.dtype == torch.bfloat16, "Hooked": self.hooked, "Fp8": self.fp8}
+        paired = self.isa.bf16_dot and self.dtype == torch.bfloat16
+        flags = {"Paired": paired, "Hooked": self.hooked, "Fp8": self.fp8, "Intel": self.intel}
         constants = (
             f"enum class Type {{ {', '.join(TYPES.values())} }};",
             f"constexpr Type kType = Type::{TYPES[self.dtype]};",
@@ -127,7 +138,7 @@ class Toolchain:
         self.program = functools.cache(self._program)
 
     def _kernel(self, kind: Kind, dtype: torch.dtype, hooked: bool, fp8: bool = False) -> Kernel:
-        return Kernel(Spec(kind, dtype, self.isa, hooked, fp8), self.compiler)
+        return Kernel(Spec(kind, dtype, self.isa, hooked, fp8, is_intel()), self.compiler)
 
     def _program(self, hooks: Hooks) -> int:
         """The address of the variant's Program."""

@@ -1,6 +1,7 @@
 // The two products for a few query rows. Lanes run along the head dim, so K and V are read where they lie.
 #pragma once
 #include "pack.hpp"
+#include "prefetcher.hpp"
 #include "schedule.hpp"
 
 // A row is read two vectors at a time. With bf16 they take its even and its odd numbers, at one instruction each, and
@@ -35,7 +36,7 @@ struct Strip : BlockRows {
 class Lookahead {
  public:
   // While `run` keys from `key` of `now` are read, in `steps` lines. `next` is read after `now`.
-  INLINE Lookahead(const Strip& now, const Strip& next, int key, int run, int steps) : last_(run - 1) {
+  INLINE Lookahead(const Strip& now, const Strip& next, int key, int run, int steps, bool one_pass) : last_(run - 1) {
     auto strip_of = [&](int later) INLINED -> const Strip& { return later < kBlock ? now : next; };
     // Wide rows soon fill the cache, so they are fetched just one run ahead. Each starts a page of memory or so, and a
     // touch one run before that has its address translated in time.
@@ -43,6 +44,7 @@ class Lookahead {
     fetched_ = strip_of(fetched).rows + fetched % kBlock, touched_ = strip_of(touched).rows + touched % kBlock;
     bytes_ = now.heads * strip_of(fetched).head_bytes;
     pace_ = lesser<unsigned>((run * bytes_ + steps - 1u) / greater(steps, 1), kLine);
+    lead_ = one_pass && now.heads > 1 && run * bytes_ >= kLeastStreams * kMemoryPage ? kLead : kMemoryPage;
   }
 
   // For a loop that reads kBytes.
@@ -53,19 +55,23 @@ class Lookahead {
         __builtin_prefetch(touched_[row_], 0, 2);
         at_ = fetched_[row_], end_ = at_ + bytes_, row_ += row_ < last_;
       }
-      __builtin_prefetch(at_, 0, 2);
+      if (!kIntel || (u64)at_ % kMemoryPage < lead_) __builtin_prefetch(at_, 0, 2);
       at_ += pace_;
     }
   }
   static constexpr int lines(int bytes) { return ceil_div(bytes, kLine); }
 
  private:
-  static constexpr int kLine = 64;
+  // Intel's L2 prefetcher follows each page of memory on its own, with more misses in flight than a core can have.
+  // Where a run spans enough pages to occupy it, only the start of each is asked for, and it fetches the rest. With
+  // several passes over a run, arithmetic is the limit, and asking for everything is faster.
+  static constexpr int kMemoryPage = 4096, kLead = 1536, kLeastStreams = 8;
 
   char *const *fetched_, *const *touched_;
   const char *at_ = nullptr, *end_ = nullptr;
   int row_ = 0, last_, bytes_;
   i64 pace_;
+  u64 lead_;
 };
 
 class InPlace {
@@ -114,7 +120,7 @@ class InPlace {
                       Lookahead::lines(kKeys * kStrideBytes);
     const int begin = slice.begin / kLanes * kLanes;
     for (int start = begin & -run_; start < slice.end; start += run_) {
-      Lookahead ahead(keys, next, start, run_, steps);
+      Lookahead ahead(keys, next, start, run_, steps, rows <= kRows);
       each_pass(keys, rows, [&](auto width, int h, int row) INLINED {
         for (int key = greater(start, begin); key < lesser(start + run_, slice.end); key += kLanes) {
           dots<width.value>(scores + (h * rows + row) * kBlock + key, q + (h * rows + row) * padded, keys.rows + key,
@@ -132,7 +138,7 @@ class InPlace {
                       Lookahead::lines(kStrideBytes);
     const int end = lesser(slice.end, values.count);
     for (int start = slice.begin & -run_; start < end; start += run_) {
-      Lookahead ahead(values, next, start, run_, steps);
+      Lookahead ahead(values, next, start, run_, steps, rows <= kRows);
       const int first = greater(start, slice.begin), last = lesser(start + run_, end);
       each_pass(values, rows, [&](auto width, int h, int row) INLINED {
         const float* factors = first == slice.begin ? carry[h] + row : kOnes;
