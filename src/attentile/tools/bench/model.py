@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -116,16 +117,17 @@ def _inference(settings: Settings, device: torch.device) -> list[Row]:
     model = hub.transformers().AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     ids = torch.randint(model.config.vocab_size, (1, length + _NEW_TOKENS), device=device)
     caches: list[Any] = []
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # the older name
 
     def prefill() -> Tensor:
         result = model(ids[:, :length], logits_to_keep=1, use_cache=True)
-        caches[:] = [result.past_key_values]
+        caches[:] = [result[keyword]]
         return result.logits  # type: ignore[no-any-return]
 
     def decode() -> Tensor:
         cache = copy.copy(caches[0])
         cache.layers = [copy.copy(x) for x in cache.layers]  # a layer replaces its tensors, and never changes them
-        return torch.cat([model(x, past_key_values=cache).logits for x in torch.split(ids[:, length:], 1, 1)])
+        return torch.cat([model(x, **{keyword: cache}).logits for x in torch.split(ids[:, length:], 1, 1)])
 
     rounds = min(settings.rounds, 3)
     first = _Work(prefill, length, _flops(model, length, length * (length + 1) // 2, logits=1))
