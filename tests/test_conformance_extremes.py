@@ -70,6 +70,14 @@ def test_jumps_in_each_kernel(target, dim, dim_v, band, rising):
     target.check(forward_only(with_levels(target, levels, KEYS, dim=dim, dim_v=dim_v, **band)), fp32_scores=True)
 
 
+@on(HOPPER_FP16)
+@directions
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_stairs_that_outgrow_float16_again_and_again(target, dim, rising):
+    levels = steps([0, 3, 7, 14, 15, 16, 17, 33, 97, 99, 126, 200], torch.arange(2 * KEYS) // 100, rising)
+    target.check(forward_only(with_levels(target, levels, KEYS, dim=dim)), fp32_scores=True)
+
+
 @on_range_targets
 @directions
 def test_a_jump_in_one_row(target, rising):

@@ -1,14 +1,18 @@
 """The corners of the Hopper kernels that the conformance suite is too small to reach."""
 
 import dataclasses
+import itertools
+import operator
 
+import oracle
 import pytest
 import torch
 from harness import HOPPER, assert_identical, forward_only, on
 from variant_oracle import check, normal
 
 import attentile
-from attentile import arguments
+from attentile import arguments, backends
+from attentile.backends.hopper import specs
 
 pytestmark = on(HOPPER)
 
@@ -54,6 +58,47 @@ def test_ordered_sums_repeat_a_hundred_times(target, dim):
     first = target.run(case, deterministic=True)
     for _ in range(99):
         assert_identical(target.run(case, deterministic=True), first)
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(40, 40), (96, 96), (128, 128), (184, 128), (256, 256)])
+def test_a_cleared_sum_of_dq(target, dim, dim_v, monkeypatch):
+    """Long sequences sum dQ without tickets. Short ones reach every edge of that, such as rows that no tile meets."""
+    monkeypatch.setattr(specs, "clears_dq", lambda *_: True)
+    sizes = {"dim": dim, "dim_v": dim_v}
+    target.check(target.dense(700, 333, causal=True, **sizes))
+    target.check(target.dense(130, 900, window=(200, 10), kv_heads=4, **sizes))
+    target.check(target.packed([1, 0, 300, 17, 200], [400, 50, 0, 129, 600], tail=21, **sizes))
+
+
+@pytest.mark.parametrize("window", [(None, 0), (0, None), (70, 0), (0, 0), (130, 200)], ids=str)
+def test_tall_tiles_whose_warpgroups_keep_nothing_of_a_block(target, window):
+    target.check(target.dense(777, 900, window=window))
+    target.check(target.packed([1200, 3, 0, 70, 1500], window=window))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("heads", [2, 4], ids=["plain", "grouped"])
+def test_kernels_join_their_results_to_totals(target, dim, heads):
+    """One row overflows the frozen max in the later call, whose tile is redone but must still be merged only once."""
+    case = target.dense(600, 1100, dim=dim, heads=heads)
+    case.k[0, 450, 0] = 40 * case.q[0, 305, 0]
+
+    def part(rows, keys, totals=None):
+        problem = arguments.dense(case.q[:, rows], case.k[:, keys], case.v[:, keys], False, None, None, False)
+        return dataclasses.replace(problem, fp32_results=True, totals=totals, key=None)
+
+    halves, early, late = (slice(0, 70), slice(70, None)), slice(0, 400), slice(400, None)
+    out, lse = backends.forward(part(slice(None), early), "hopper")
+    for rows in halves:
+        totals = out[:, rows], lse[..., rows]
+        assert backends.forward(part(rows, late, totals), "hopper")[0] is totals[0]
+
+    dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (case.q, case.k, case.v))
+    for rows, keys in itertools.product(halves, (early, late)):
+        totals = dq[:, rows], dk[:, keys], dv[:, keys]
+        given = out[:, rows].to(target.dtype), lse[..., rows], case.d_out[:, rows], case.d_lse[..., rows]
+        assert all(map(operator.is_, backends.backward(part(rows, keys, totals), "hopper", *given), totals))
+    oracle.check(oracle.Results(out.to(target.dtype), lse, *(x.to(target.dtype) for x in (dq, dk, dv))), case)
 
 
 def test_overlapping_sequences_cannot_stall_ordered_sums_under_a_mask(target):

@@ -37,6 +37,13 @@ TILES = {
     *(specs.backward_spec(True, *dims) for dims in specs.HEAD_DIMS),
     *(specs.decode_spec(True, *dims) for dims in (*specs.HEAD_DIMS, specs.LATENT_DIMS)),
     *(specs.decode_spec(True, *dims, fp8=True) for dims in specs.HEAD_DIMS),
+    *(specs.fp8_spec(True, *dims) for dims in specs.HEAD_DIMS),
+    *(specs.quantize_spec(True, *dims) for dims in ((96, 96), (256, 256))),
+    *(specs.backward_spec(True, dim, dim, cleared=True) for dim in (64, 128, 256)),
+    specs.backward_spec(True, 128, 128, adds=True, cleared=True),
+    specs.forward_spec(True, 128, 128, merges=True),
+    specs.fp8_spec(False, 128, 128, hooks=hooks_of(softcap=30.0, mask=documents())),
+    specs.forward_spec(False, 64, 64, long=True),
     specs.forward_spec(False, 128, 128, paged=True),
     specs.forward_spec(True, 128, 128, hooks=hooks_of(mask=documents())),
     specs.backward_spec(False, 128, 128, hooks=hooks_of(True, mask=documents())),
@@ -47,7 +54,7 @@ TILES = {
 
 
 def label(spec):
-    traits = ("latent", "fp8", "paged", "dropout", "hooks")
+    traits = ("latent", "fp8", "paged", "dropout", "hooks", "merges", "adds", "cleared")
     return "-".join([source.name(spec), str(spec.outer_rows % 1024), *(x for x in traits if getattr(spec, x, None))])
 
 
@@ -56,6 +63,7 @@ def label(spec):
 def test_kernels_neither_spill_nor_serialize_their_products(spec):
     _, report = nvrtc.build("test", source.text(spec), source.ARCHITECTURE)
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    assert set(re.findall(r"(\d+) bytes stack", report)) == {"0"}, report
     assert not re.search(r"serialized|ignored|warning", report), report
 
 

@@ -119,8 +119,8 @@ class Problem:
     v_scale: Tensor | None = None
     q_scale: Tensor | None = None  # q is float8_e4m3fn only with such k and v, without pages, and in a forward
     quantize: bool = False  # precision="fp8": the forward rounds 16-bit q, k and v to FP8
-    # Only for a back end that `adds_to_totals`: fp32 results so far, which this call's join in place, and which it
-    # returns. They are out and the LSE, or dq, dk and dv (each may be None), and row ranges of contiguous tensors.
+    # fp32 results so far: out and the LSE, or dq, dk and dv, as row ranges of contiguous tensors. dq, or dk and dv, may
+    # be None. A back end may join this call's results to them in place, and says so by returning those very tensors.
     totals: tuple[Tensor | None, ...] | None = None
     spare_multiprocessors: int = 0  # that a persistent GPU kernel leaves free, for transfers that run beside it
     key: Hashable = None  # of a plain dense call: all that decides its launches, so that a back end may repeat them

@@ -1,14 +1,23 @@
-"""The back end for Hopper GPUs (H100, H200): bf16 and fp16, head dims to 256. docs/hopper.md explains the kernels."""
+"""The back end for Hopper GPUs (H100, H200): bf16, fp16 and FP8, head dims to 256. See docs/hopper.md."""
 
 import dataclasses
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from attentile.backends.hopper import launch_backward, launch_decode, launch_forward, parameters, replay, specs
+from attentile.backends.hopper import (
+    launch_backward,
+    launch_decode,
+    launch_forward,
+    launch_quantize,
+    parameters,
+    replay,
+    specs,
+)
 from attentile.jit import nvrtc
-from attentile.problem import Gradients, Problem
+from attentile.problem import FP8, Gradients, Problem
 
 _DECODE_KEYS = 256  # with fewer to a sequence, the forward kernel is as fast
 
@@ -17,14 +26,15 @@ def declines(problem: Problem) -> str | None:
     q, k = problem.q, problem.k
     if not q.is_cuda:
         return f"it needs tensors on a CUDA device, and these are on {q.device}"
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        return f"it needs bfloat16 or float16, and got {q.dtype}"
+    if q.dtype not in (torch.bfloat16, torch.float16, FP8):
+        return f"it needs bfloat16, float16 or float8_e4m3fn, and got {q.dtype}"
     entries, rows, heads, d = q.shape
-    key_entries, key_rows, kv_heads, dv = problem.v.shape
+    key_entries, _, kv_heads, dv = problem.v.shape
+    key_rows = problem.key_rows
     if not (0 < d <= specs.MAX_HEAD_DIM and 0 < dv <= specs.MAX_HEAD_DIM) and not _is_latent(problem):
         return f"it needs head dims from 1 to {specs.MAX_HEAD_DIM}, or 16-bit latent pages, and got {d} and {dv}"
     if problem.page_table is not None:
-        key_entries, key_rows = 1, key_rows * problem.page_table.shape[1]
+        key_entries = problem.batch if problem.quantize else 1
         if not (parameters.in_place(k) and parameters.in_place(problem.v)):
             return "it needs pages whose rows are contiguous, evenly spaced multiples of 16 bytes"
     elif k.dtype != q.dtype:
@@ -38,7 +48,7 @@ def declines(problem: Problem) -> str | None:
 
 def _is_latent(problem: Problem) -> bool:
     k, v = problem.k, problem.v
-    if problem.page_table is None:
+    if problem.page_table is None or problem.quantize:
         return False
     fits = 0 < v.shape[3] <= min(k.shape[3], specs.LATENT_DIMS[1]) and k.shape[3] <= specs.LATENT_DIMS[0]
     aliased = k.stride() == v.stride() and k.storage_offset() == v.storage_offset() and k.data_ptr() == v.data_ptr()
@@ -51,37 +61,50 @@ def describe() -> str:
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    q, k = problem.q, problem.k
-    entries, rows, heads, d = q.shape
-    dv = problem.v.shape[3]
-    if d % 8 or dv % 8:
+    if problem.totals and (_few(problem) or launch_forward.is_fp8(problem) or not _reaches_totals(problem)):
+        problem = dataclasses.replace(problem, totals=None)
+    if not _aligned(problem):
         out, lse = forward(_padded(problem))
-        return out[..., :dv].contiguous(), lse
-    out, lse = problem.new_outputs()
-
-    # Each sequence goes to one kernel or the other by its number of queries, which only the device may know.
-    few = specs.few_queries(heads // k.shape[2])
-    if problem.page_table is None:
-        batch = problem.batch
-        if entries * rows > few * batch or k.shape[0] * k.shape[1] < _DECODE_KEYS * batch:
-            few = 0
-    elif d > specs.MAX_HEAD_DIM or k.dtype != q.dtype:
-        few = rows
-    elif problem.queries.whole and rows > few:
-        few = 0
+        return out[..., : problem.v.shape[3]].contiguous(), lse
+    out, lse = cast("tuple[Tensor, Tensor]", problem.totals) if problem.totals else problem.new_outputs()
+    few = _few(problem)
     decoded = launch_decode.decode(problem, out, lse, few) if few > 0 else None
-    launches = launch_forward.forward(problem, out, lse, few) if rows > few else decoded
+    launches = launch_forward.forward(problem, out, lse, few) if problem.q.shape[1] > few else decoded
     if problem.key is not None and launches is not None:
         replay.record(problem.key, out, lse, launches)
     return out, lse
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
-    d, dv = problem.q.shape[3], problem.v.shape[3]
-    if d % 8 == 0 and dv % 8 == 0:
-        return launch_backward.backward(problem, out, lse, d_out, d_lse)
-    d_q, d_k, d_v, *buffers = launch_backward.backward(_padded(problem), _pad(out), lse, _pad(d_out), d_lse)
-    return d_q[..., :d].contiguous(), d_k[..., :d].contiguous(), d_v[..., :dv].contiguous(), *buffers
+    if problem.totals and not _reaches_totals(problem):
+        problem = dataclasses.replace(problem, totals=None)
+    if not _aligned(problem):
+        d, dv = problem.q.shape[3], problem.v.shape[3]
+        d_q, d_k, d_v, *buffers = backward(_padded(problem), _pad(out), lse, _pad(d_out), d_lse)
+        return d_q[..., :d].contiguous(), d_k[..., :d].contiguous(), d_v[..., :dv].contiguous(), *buffers
+    problem = launch_quantize.rounded(problem) if problem.quantize else problem
+    return launch_backward.backward(problem, out, lse, d_out, d_lse)
+
+
+def _reaches_totals(problem: Problem) -> bool:
+    """The kernels count their rows in 32 bits."""
+    totals = (x for x in problem.totals or () if x is not None and x.dim() == 4)
+    return _aligned(problem) and all(len(x) * x.stride(0) // x.shape[3] < 1 << 31 for x in totals)
+
+
+def _few(problem: Problem) -> int:
+    """Sequences with up to this many queries go to the decode kernel. Only the device may know which those are."""
+    q, k = problem.q, problem.k
+    entries, rows, heads, d = q.shape
+    few = specs.few_queries(heads // k.shape[2])
+    if launch_forward.is_fp8(problem):
+        return 0
+    if problem.page_table is None:
+        batch = problem.batch
+        return 0 if entries * rows > few * batch or k.shape[0] * k.shape[1] < _DECODE_KEYS * batch else few
+    if d > specs.MAX_HEAD_DIM or k.dtype != q.dtype:
+        return rows
+    return 0 if problem.queries.whole and rows > few else few
 
 
 @functools.cache
@@ -91,10 +114,15 @@ def _device_declines(index: int) -> str | None:
     return nvrtc.unavailable()
 
 
+def _aligned(problem: Problem) -> bool:
+    """Rows move 16 bytes at a time. Other head dims are filled up with zeros."""
+    return (problem.q.shape[3] | problem.v.shape[3]) * problem.q.element_size() % 16 == 0
+
+
 def _padded(problem: Problem) -> Problem:
-    return dataclasses.replace(problem, q=_pad(problem.q), k=_pad(problem.k), v=_pad(problem.v), key=None)
+    q, k, v = (_pad(x, 16 // x.element_size()) for x in (problem.q, problem.k, problem.v))
+    return dataclasses.replace(problem, q=q, k=k, v=v, key=None)
 
 
-def _pad(x: Tensor) -> Tensor:
-    """Rows move 16 bytes at a time, so head dims are filled up with zeros to a multiple of 8."""
-    return x if x.shape[3] % 8 == 0 else torch.nn.functional.pad(x, (0, -x.shape[3] % 8))
+def _pad(x: Tensor, multiple: int = 8) -> Tensor:
+    return x if x.shape[3] % multiple == 0 else torch.nn.functional.pad(x, (0, -x.shape[3] % multiple))

@@ -1,15 +1,17 @@
 """Launches the forward kernel."""
 
+import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from attentile.backends.hopper import hooks, parameters, replay, source, specs, tile_map
+from attentile.backends.hopper import hooks, launch_quantize, parameters, replay, source, specs, tile_map
 from attentile.jit import driver
-from attentile.problem import Problem
+from attentile.problem import FP8, WHOLE, Problem
 
 _LOG2E = math.log2(math.e)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -21,7 +23,7 @@ class _Kernel:
     def __init__(self, spec: specs.ForwardSpec, device: driver.Device) -> None:
         module = driver.Module(source.binary(spec))
         self.spec = spec
-        self.function = module.function("forward", 128 * (spec.groups + 1), source.SHARED_BYTES)
+        self.function = module.function(spec.kernel, 128 * (spec.groups + 1), source.SHARED_BYTES)
         self.map = tile_map.Kernels(module) if spec.hooks and spec.hooks.mask else None
         self._counters = module.variable("stream_counters")
         self._slots: dict[int, int] = {}
@@ -44,26 +46,32 @@ _load = functools.cache(_Kernel)
 
 
 @functools.cache
-def _kernel(device: driver.Device, *traits: object) -> _Kernel:
-    return _load(specs.forward_spec(*traits), device)  # type: ignore[arg-type]
+def _kernel(device: driver.Device, choose: Callable[..., specs.ForwardSpec], *traits: object) -> _Kernel:
+    return _load(choose(*traits), device)
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor, few: int) -> replay.Launches | None:
-    """Fills in the results of the sequences with more than `few` queries. Head dims must be multiples of 8."""
-    q, k, scale, batch = problem.q, problem.k, problem.scale, problem.batch
+    """Fills in the results of the sequences with more than `few` queries. Rows must be multiples of 16 bytes."""
+    given, q, k, v, scale, batch = problem, problem.q, problem.k, problem.v, problem.scale, problem.batch
     entries, rows, heads, d = q.shape
-    bound = hooks.bind(problem)
+    dv, fp8, bound = v.shape[3], is_fp8(problem), hooks.bind(problem)
     if bound.hooks is None or bound.hooks.score is None:
-        if scale < _SMALLEST_SCALE:
+        if scale < _SMALLEST_SCALE and not fp8:
             # The kernel takes the maximum before it scales, and masks with -inf. Moving the sign into q is exact.
             q, scale = (-q, -scale) if scale <= -_SMALLEST_SCALE else (q * scale, 1.0)
         scale *= _LOG2E
-    streamed, bias = hooks.dense_bias(problem, bound.hooks) if specs.streams_bias(d, out.shape[3]) else (None, None)
-    paged = problem.page_table is not None
     with driver.Current(q.get_device()) as (device, stream):
-        extras = (bound.hooks, streamed, problem.dropout is not None, paged)
-        long = specs.is_long(entries * rows // batch)
-        kernel = _kernel(device, q.dtype == torch.bfloat16, d, out.shape[3], long, *extras)
+        bf16, dropout, paged = q.dtype != torch.float16, problem.dropout is not None, problem.page_table is not None
+        if fp8:
+            kernel, bias = _kernel(device, specs.fp8_spec, bf16, d, dv, bound.hooks, dropout), None
+            q, k, v, row_scales, block_scales = launch_quantize.operands(problem, device, stream)
+            problem, paged = dataclasses.replace(problem, k=k, page_table=None), False
+            scales = parameters.pointer(row_scales), block_scales.data_ptr(), len(v)
+        else:
+            streamed, bias = hooks.dense_bias(problem, bound.hooks) if specs.streams_bias(d, dv) else (None, None)
+            extras = (bound.hooks, streamed, dropout, paged, problem.totals is not None)
+            kernel = _kernel(device, specs.forward_spec, bf16, d, dv, specs.is_long(entries * rows // batch), *extras)
+            scales = 0, 0, 0
         spec, multiprocessors = kernel.spec, max(device.multiprocessors - problem.spare_multiprocessors, 2)
         counters = kernel.counters(stream)
         own_counters = None
@@ -73,7 +81,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, few: int) -> replay.Laun
         piece = math.gcd(k.shape[1], spec.bn) if paged else spec.bn
         q, q_source = parameters.source(q, problem.queries, 64)
         k, k_source = parameters.source(k, problem.keys, piece)
-        v, v_source = parameters.source(problem.v, problem.keys, piece)
+        v, v_source = parameters.source(v, WHOLE, spec.dv) if fp8 else parameters.source(v, problem.keys, piece)
+        section = specs.forward_section(multiprocessors, entries * rows * heads // math.prod(k.shape[:3]))
         tiles = kernel.map and tile_map.TileMap(problem, spec)
         packed = parameters.FORWARD.pack(
             q_source,
@@ -81,7 +90,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, few: int) -> replay.Laun
             v_source,
             b"" if bias is None else parameters.source(bias, problem.queries, spec.outer_rows)[1],
             *parameters.layout(problem),
-            *(counters, heads, multiprocessors // 2, 2 * multiprocessors, few),
+            *(counters, heads, section, 2 * multiprocessors, few),
             *parameters.target(out),
             lse.data_ptr(),
             parameters.pointer(problem.sinks),
@@ -90,12 +99,18 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, few: int) -> replay.Laun
             parameters.page_table(problem),
             parameters.dropout(problem),
             *(tiles.fields if tiles else tile_map.NO_MAP),
+            *scales,
         )
         packed += bound.arguments
         if tiles and kernel.map:
             tiles.build(kernel.map, stream, packed)
         blocks = min((entries * rows // spec.outer_rows + batch) * heads, multiprocessors)
         kernel.function.launch(blocks, stream, packed)
-    if q is problem.q and k is problem.k and v is problem.v and own_counters is None and not tiles:
+    if q is given.q and k is given.k and v is given.v and own_counters is None and not tiles:
         return replay.Launches(stream, None, [(kernel.function.launch, blocks, packed)])
     return None
+
+
+def is_fp8(problem: Problem) -> bool:
+    """Whether the products are in FP8. Those of FP8 pages alone are not."""
+    return problem.quantize or problem.q.dtype == FP8

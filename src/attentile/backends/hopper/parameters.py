@@ -34,9 +34,10 @@ def _parameters(*fields: str | struct.Struct) -> struct.Struct:
     return struct.Struct(f"{joined}{-struct.calcsize(joined) % 64}x")
 
 
-FORWARD = _parameters(*[_SOURCE] * 4, _LAYOUT, _PLAN, _TARGET, "PPfi", _PAGE_TABLE, _DROPOUT, _TILE_MAP)
+FORWARD = _parameters(*[_SOURCE] * 4, _LAYOUT, _PLAN, _TARGET, "PPfi", _PAGE_TABLE, _DROPOUT, _TILE_MAP, "PPi")
+QUANTIZE = _parameters(_STRIDED, _SIDE, _PAGE_TABLE, _TARGET, "P", 3 * _SCALES, "iiiiii")
 BACKWARD = _parameters(
-    *[_SOURCE] * 5, _LAYOUT, _PLAN, 3 * _TARGET, _DQ_SUM, 2 * _STRIDED, "PPPPqIif", _DROPOUT, _TILE_MAP
+    *[_SOURCE] * 5, _LAYOUT, _PLAN, 3 * _TARGET, _DQ_SUM, 2 * _STRIDED, "PPPPqIifii", _DROPOUT, _TILE_MAP
 )
 DECODE = _parameters(
     3 * _STRIDED, _LAYOUT, _PAGE_TABLE, "iiiiiiII", _TARGET, "PP", 2 * _SCALES, _TARGET, "PPif", _DROPOUT
@@ -67,24 +68,28 @@ def page_table(problem: Problem) -> bytes:
     return _PAGE_TABLE.pack(*_index(table), table.stride(0) * table.element_size(), *problem.k.shape[:2])
 
 
+def side(spans: Spans, rows: int) -> tuple[bytes, int]:
+    if spans is WHOLE:
+        return b"", rows  # packed as zeros
+    return b"".join([_NO_INDEX if x is None else _INDEX.pack(*_index(x)) for x in spans]), rows
+
+
 def layout(problem: Problem) -> tuple[bytes | int, ...]:
-    _, query_rows, heads, _ = problem.q.shape
-    _, key_rows, kv_heads, _ = problem.k.shape
-    if problem.page_table is not None:
-        key_rows *= problem.page_table.shape[1]
-    queries, keys = _indices(problem.queries), _indices(problem.keys)
-    return queries, query_rows, keys, key_rows, problem.lower, problem.upper, problem.batch, heads, heads // kv_heads
+    _, rows, heads, _ = problem.q.shape
+    sides = *side(problem.queries, rows), *side(problem.keys, problem.key_rows)
+    return *sides, problem.lower, problem.upper, problem.batch, heads, heads // problem.k.shape[2]
 
 
 def target(x: Tensor) -> tuple[int, ...]:
-    _, rows, heads, dim = x.shape
-    return x.data_ptr(), rows, heads, dim, x.element_size()
+    """`x` is a range of the rows of a contiguous tensor."""
+    _, _, heads, dim = x.shape
+    return x.data_ptr(), x.stride(0) // (heads * dim), heads, dim, x.element_size()
 
 
 def source(x: Tensor, spans: Spans, box_rows: int) -> tuple[Tensor, bytes]:
     """`x`, or a copy if TMA cannot read it, and its Source. The caller must hold the tensor until it has launched."""
     ragged = spans is not WHOLE and not spans.whole
-    packed = _source(x.data_ptr(), x.shape, x.stride(), box_rows, ragged)
+    packed = _source(x.data_ptr(), x.shape, x.stride(), x.element_size(), box_rows, ragged)
     if packed is None:
         return source(_copy(x), spans, box_rows)
     return x, packed
@@ -117,12 +122,6 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _indices(spans: Spans) -> bytes:
-    if spans is WHOLE:
-        return b""  # packed as zeros
-    return b"".join([_NO_INDEX if x is None else _INDEX.pack(*_index(x)) for x in spans])
-
-
 def _index(x: Tensor) -> tuple[int, int, int]:
     """Along the last axis."""
     item_bytes = x.element_size()
@@ -137,12 +136,12 @@ def _byte_strides(address: int, shape: tuple[int, ...], strides: tuple[int, ...]
 
 @functools.lru_cache(maxsize=4096)  # the allocator hands out the same addresses step after step
 def _source(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int, ragged: bool
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int, box_rows: int, ragged: bool
 ) -> bytes | None:
-    byte_strides = _byte_strides(address, shape, strides, 2)
+    byte_strides = _byte_strides(address, shape, strides, item_bytes)
     if byte_strides is None:
         return None
-    entries, rows, heads, dim = shape
+    entries, rows, heads, dim = *shape[:3], shape[3] * item_bytes // 2  # two FP8 elements count as one
     entry_stride, row_stride, head_stride = byte_strides
     if not ragged:
         pitch, sizes = 0, (dim, rows, heads, entries, 1)

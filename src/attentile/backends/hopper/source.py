@@ -5,7 +5,7 @@ from pathlib import Path
 
 from attentile import variants
 from attentile.backends.hopper import hooks, parameters
-from attentile.backends.hopper.specs import BackwardSpec, DecodeSpec, ForwardSpec, Spec
+from attentile.backends.hopper.specs import BackwardSpec, DecodeSpec, ForwardSpec, Fp8Spec, Spec
 from attentile.jit import nvrtc, source
 
 ARCHITECTURE = "sm_90a"
@@ -18,20 +18,21 @@ _CUDA = Path(__file__).parent / "cuda"
 
 
 def name(spec: Spec) -> str:
-    return f"hopper-{_kind(spec)}-{'bf16' if spec.bf16 else 'fp16'}-{spec.d}x{spec.dv}"
-
-
-def _kind(spec: Spec) -> str:
-    return type(spec).__name__.removesuffix("Spec").lower()
+    return f"hopper-{spec.kernel}-{'bf16' if spec.bf16 else 'fp16'}-{spec.d}x{spec.dv}"
 
 
 def text(spec: Spec) -> str:
-    if isinstance(spec, ForwardSpec):
+    element = weights = "bf16" if spec.bf16 else "f16"
+    if isinstance(spec, Fp8Spec):
+        layout, widths, element, weights = parameters.FORWARD, {spec.bn, spec.chunk}, "e4m3", "e4m3"
+    elif isinstance(spec, ForwardSpec):
         layout, widths = parameters.FORWARD, {spec.bn, spec.dv}
     elif isinstance(spec, BackwardSpec):
         layout, widths = parameters.BACKWARD, {spec.bm, spec.d, spec.dv, 64, 128}
+    elif isinstance(spec, DecodeSpec):
+        layout, widths, weights = parameters.DECODE, {spec.bn, min(spec.dv, 256)}, "f16" if spec.fp8 else element
     else:
-        layout, widths = parameters.DECODE, {spec.bn, min(spec.dv, 256)}
+        layout, widths = parameters.QUANTIZE, {8}  # it multiplies nothing, but the wrappers must be declared
     fields = [x.name for x in dataclasses.fields(spec) if x.name not in ("hooks", "streamed")]
     constants = {key: getattr(spec, key) for key in (*fields, "keys_outer", "outer_rows", "inner_rows")}
     constants.update(
@@ -42,8 +43,6 @@ def text(spec: Spec) -> str:
         map_threads=MAP_THREADS,
         stream_slots=STREAM_SLOTS,
     )
-    element = "bf16" if spec.bf16 else "f16"
-    weights = "f16" if isinstance(spec, DecodeSpec) and spec.fp8 else element
     generated = {
         "spec.cuh": "".join(
             f"constexpr {type(x).__name__} {key.upper()} = {int(x)};\n" for key, x in constants.items()
@@ -52,7 +51,7 @@ def text(spec: Spec) -> str:
         "prelude.h": variants.C_PRELUDE.read_text(encoding="utf-8"),
         "hooks.cuh": hooks.text(spec.hooks, spec.streamed),
     }
-    return source.assemble(_CUDA / f"{_kind(spec)}.cu", generated)
+    return source.assemble(_CUDA / f"{spec.kernel}.cu", generated)
 
 
 def binary(spec: Spec) -> bytes:
@@ -64,23 +63,25 @@ def _wgmma(width: int, element: str, register_element: str) -> str:
 
     The instruction names every accumulator register, so each width needs its own wrappers. Operands in shared memory
     come as the low word of their descriptor; the high word says: 128-byte swizzle, 1024 bytes from 8 rows to the next.
+    In FP8 the inner size is 32, and nothing can be transposed.
     """
     n = width // 2
     accumulators = ", ".join(f"%{i}" for i in range(n))
     outputs = ", ".join(f'"+f"(c[{i}])' for i in range(n))
     start = f"{{.reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %{n}, 0; mov.b64 b, {{%{n + 1}, 0x40000040}};"
-    product = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} {{{accumulators}}}"
+    depth, transposes = (32, ("", "")) if element == "e4m3" else (16, (f", %{n + 4}, %{n + 2}", f", %{n + 2}"))
+    product = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{element}.{element} {{{accumulators}}}"
     register_product = product.replace(f".{element}", f".{register_element}")
     fragment = ", ".join(f"%{n + 3 + i}" for i in range(4))
     return f"""
 template <bool TRANSPOSE_A, bool TRANSPOSE_B>
 DEV void mma_shared(float (&c)[{n}], u32 a, u32 b, int add) {{
-  asm volatile("{start} mov.b64 a, {{%{n + 3}, 0x40000040}}; {product}, a, b, add, 1, 1, %{n + 4}, %{n + 2};}}"
+  asm volatile("{start} mov.b64 a, {{%{n + 3}, 0x40000040}}; {product}, a, b, add, 1, 1{transposes[0]};}}"
                : {outputs} : "r"(add), "r"(b), "n"((int)TRANSPOSE_B), "r"(a), "n"((int)TRANSPOSE_A));
 }}
 template <bool TRANSPOSE_B>
 DEV void mma_registers(float (&c)[{n}], const u32* a, u32 b, int add) {{
-  asm volatile("{start} {register_product}, {{{fragment}}}, b, add, 1, 1, %{n + 2};}}"
+  asm volatile("{start} {register_product}, {{{fragment}}}, b, add, 1, 1{transposes[1]};}}"
                : {outputs} : "r"(add), "r"(b), "n"((int)TRANSPOSE_B), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }}
 """

@@ -2,12 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attentile.variants import Hooks
 
 # The (D, Dv) that have kernels, cheapest first. Other head dims run on the first that holds them.
 HEAD_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 MAX_HEAD_DIM = 256
+FP8_BLOCK = 128  # keys that share a scale
 LATENT_DIMS = (576, 512)  # for decoding alone, when the values are the keys' first columns
 
 
@@ -24,6 +26,7 @@ class Spec:
     streamed: int | None = None  # the place in `hooks.loads` of a dense bias that comes through shared memory
     dropout: bool = False
 
+    kernel: ClassVar[str]  # the name of its file in cuda/
     keys_outer = False
 
     @property
@@ -43,8 +46,12 @@ class ForwardSpec(Spec):
     q_stages: int = 1
     take_turns: bool = True
     paged: bool = False
+    merges: bool = False  # into the results that are there
+    fp8: bool = False
     producer_registers: int = 40
     consumer_registers: int = 232
+
+    kernel = "forward"
 
     @property
     def outer_rows(self) -> int:
@@ -52,13 +59,31 @@ class ForwardSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fp8Spec(ForwardSpec):
+    """`bf16` is the type of the output."""
+
+    chunk: int  # columns of the output to a product
+    fp8: bool = True
+
+    kernel = "forward_fp8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeSpec(Spec):
+    kernel = "quantize"
+
+
+@dataclass(frozen=True, kw_only=True)
 class BackwardSpec(Spec):
     bm: int = 64  # queries to a block
     split_keys: bool = True  # the warpgroups divide the keys; otherwise they divide the products
     stage_dq: bool = True  # dQ leaves through shared memory; otherwise from registers
+    cleared: bool = False  # the sum of dQ is cleared and converted by the helpers, so shares need no tickets
+    adds: bool = False  # whether gradients may be added to what is there
     producer_registers: int = 24
     consumer_registers: int = 240
 
+    kernel = "backward"
     keys_outer = True
 
     @property
@@ -75,6 +100,8 @@ class DecodeSpec(Spec):
     latent: bool = False
     fp8: bool = False
     raw_stages: int = 1  # of FP8 keys and values that are still to be widened
+
+    kernel = "decode"
 
 
 def kernel_dims(d: int, dv: int) -> tuple[int, int]:
@@ -95,16 +122,17 @@ def forward_spec(
     streamed: int | None = None,
     dropout: bool = False,
     paged: bool = False,
+    merges: bool = False,
 ) -> ForwardSpec:
     d, dv = kernel_dims(d, dv)
     spec = functools.partial(
-        ForwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout, paged=paged
+        ForwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout, paged=paged, merges=merges
     )
     plain = hooks is None and not dropout  # the others need more registers
     match d, dv:
         # A paged sequence must get the same tiles in any batch.
         case 64, _ if long and plain and not paged:
-            return spec(bn=128, groups=3, stages=3, q_stages=2, producer_registers=32, consumer_registers=160)
+            return spec(bn=64, groups=4, stages=6, q_stages=2, producer_registers=32, consumer_registers=112)
         case 64, _:
             return spec(bn=128, stages=3, q_stages=2)
         case 96 | 128, _:
@@ -117,11 +145,33 @@ def forward_spec(
             return spec(bn=64, take_turns=False)
 
 
+def fp8_spec(bf16: bool, d: int, dv: int, hooks: Hooks | None = None, dropout: bool = False) -> Fp8Spec:
+    d, dv = kernel_dims(d, dv)
+    spec = functools.partial(Fp8Spec, bf16=bf16, d=d, dv=dv, bn=FP8_BLOCK, q_stages=2, hooks=hooks, dropout=dropout)
+    if d <= 128 and hooks is None and not dropout:
+        return spec(chunk=48 if dv == 96 else 64, groups=3, stages=4, producer_registers=32, consumer_registers=160)
+    return spec(chunk=dv if dv <= 128 else 64)
+
+
+def quantize_spec(bf16: bool, d: int, dv: int) -> QuantizeSpec:
+    d, dv = kernel_dims(d, dv)
+    return QuantizeSpec(bf16=bf16, d=d, dv=dv, bn=FP8_BLOCK)
+
+
 def backward_spec(
-    bf16: bool, d: int, dv: int, hooks: Hooks | None = None, streamed: int | None = None, dropout: bool = False
+    bf16: bool,
+    d: int,
+    dv: int,
+    hooks: Hooks | None = None,
+    streamed: int | None = None,
+    dropout: bool = False,
+    adds: bool = False,
+    cleared: bool = False,
 ) -> BackwardSpec:
     d, dv = kernel_dims(d, dv)
-    spec = functools.partial(BackwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout)
+    spec = functools.partial(
+        BackwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout, adds=adds, cleared=cleared
+    )
     if d > 128:
         return spec(bn=64, split_keys=False, stage_dq=False)
     return spec(bn=128, bm=128 if d == 64 else 64, stage_dq=streamed is None)
@@ -141,7 +191,24 @@ def decode_spec(
 
 def is_long(query_length: int) -> bool:
     """Whether sequences of this mean length fill the taller forward tile well enough to gain from it."""
-    return query_length >= 2048
+    return query_length >= 512
+
+
+def forward_section(multiprocessors: int, queries_per_key: int) -> int:
+    """Tiles to a section. Every block steps through every section, so they grow where their keys are few."""
+    return min(multiprocessors * max(queries_per_key, 1), 2048)
+
+
+def backward_sections(multiprocessors: int, fan: int, ordered: bool) -> tuple[int, int]:
+    """Tiles to a section, and to the last one. Each streams `fan` heads, whose sums of dQ must stay in L2."""
+    if ordered:  # shares wait less when the tiles of a head start further apart
+        return 3 * multiprocessors // 2, 3 * multiprocessors // 2
+    return max(multiprocessors // (2 * fan), 16), max(3 * multiprocessors // (2 * fan), multiprocessors // 2)
+
+
+def clears_dq(d: int, dv: int, keys: int) -> bool:
+    """Whether, with this many keys to a query, two more passes over the sum of dQ cost less than tickets."""
+    return keys >= (4096 if kernel_dims(d, dv) == (128, 128) else 8192)
 
 
 def few_queries(group: int) -> int:

@@ -26,11 +26,10 @@ class TileMap:
         varies = spec.hooks.mask.varies
         by_sequence = bool(varies & graph.BY_BATCH) or any(x is not None for x in (*problem.queries, *problem.keys))
         self._heads = problem.q.shape[2] if varies & graph.BY_HEAD else 1
-        sides = [(problem.q, problem.queries), (problem.k, problem.keys)]
-        (outer, outer_spans), (inner, inner_spans) = sides[::-1] if spec.keys_outer else sides
-        inner_rows = inner.shape[1] if problem.page_table is None else problem.page_table.shape[1] * inner.shape[1]
+        sides = [(problem.q.shape[1], problem.queries), (problem.key_rows, problem.keys)]
+        (outer_rows, outer_spans), (inner_rows, inner_spans) = sides[::-1] if spec.keys_outer else sides
         sequences = problem.batch if by_sequence else 1
-        self._outer = slots(outer.shape[1], outer_spans, sequences, spec.outer_rows)
+        self._outer = slots(outer_rows, outer_spans, sequences, spec.outer_rows)
         self._inner = slots(inner_rows, inner_spans, sequences, spec.inner_rows)
         row_words = ceil_div(inner_rows, 32 * spec.inner_rows)
         record = hooks.record_bytes(spec.hooks)

@@ -67,6 +67,8 @@ class Consumer {
       const ByQuery delta(shared.delta[stage]);
       JOINT ? step.mask(s) : step.exponentiate(s);
 
+      // This wait passes at once. Without it, ptxas would put the exponentials after the wait for dP.
+      if (BM == 64 && !JOINT && !MASK_HOOK) pin(s), input.wait();
       pin(s), mma_wait<0>(), pin(dp);
       v.release_if(step.last);
       JOINT ? step.differentiate_jointly<true>(s, dp, shared, stage) : step.differentiate(s, dp, delta);
@@ -181,7 +183,7 @@ class Consumer {
   template <int C>
   DEV void write(const Target& target, const float (&x)[C], float factor, const Tile& tile) const {
     UNROLL for (int r = 0; r < 2; r++) {
-      target.store(x, r, factor, tile.outer, tile.row + key_offset() + own_row(r), tile.head);
+      write_gradient(target, p.adds_dk, x, r, factor, tile.outer, tile.row + key_offset() + own_row(r), tile.head);
     }
   }
 };
@@ -200,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_const
     if (warp == 0) schedule_and_load_keys(p, shared);
     if (warp == 1) stream_queries(p, shared);
     if (warp == 3) clear_unused_rows(p);
-    if (warp >= 2) sum_dq(p, shared, warp - 2);
+    if (warp >= 2) CLEARED ? add_dq(p, shared, warp - 2) : sum_dq(p, shared, warp - 2);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp / 4 - 1).run();

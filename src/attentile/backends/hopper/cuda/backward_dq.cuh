@@ -43,6 +43,20 @@ DEV void sum_dq(const Parameters& p, Shared& shared, int slot) {
   });
 }
 
+// The same without tickets: every share is added, and the stage is free as soon as it has been read.
+DEV void add_dq(const Parameters& p, Shared& shared, int slot) {
+  Pipe<2> pipe(shared.dq_barriers);
+  shared.errands.for_each([&](const Errand& errand) {
+    if (!STAGE_DQ || pipe.stage() != slot) return pipe.advance();
+    const u32 index = uniform(errand.index), bytes = uniform(errand.bytes);
+    const Pipe<2> published = pipe;
+    pipe.publish(), published.wait_released();
+    if (lane() != 0) return;
+    fence_async_shared();
+    bulk_add(p.dq_sum.at(index), address(shared.dq[slot]), bytes), bulk_wait_read();
+  });
+}
+
 // A warpgroup's part of a step's share, which starts at these panels.
 struct Share {
   Ticket ticket;
@@ -61,9 +75,9 @@ class DqOutlet {
     float4* const start =
         STAGE_DQ ? shared.dq[pipe.stage()] : sum.at(shared.strip_index(sum, step.tile, step.block, step.head));
     const bool inside = STAGE_DQ || uniform(step.block * BM + 16 * strip < step.tile.inner.length);
-    pipe.wait();
+    if (STAGE_DQ || !CLEARED) pipe.wait();
     const Ticket ticket = shared.tickets[pipe.stage()];
-    return {{uniform(ticket.first), uniform(ticket.last)},
+    return {{!CLEARED && uniform(ticket.first), !CLEARED && uniform(ticket.last)},
             row_panel,
             column_panel,
             start + strip * sum.strip_vectors() + 8 * 32 * column_panel + lane(),
@@ -85,14 +99,15 @@ class DqOutlet {
     if (share.ticket.last) {
       UNROLL for (int r = 0; r < 2; r++) {
         const int row = step.block * BM + 64 * share.row_panel + own_row(r);
-        step.p.dq.store(dq, r, step.p.scale, step.tile.inner, row, step.head, 64 * share.column_panel);
+        write_gradient(step.p.dq, step.p.adds_dq, dq, r, step.p.scale, step.tile.inner, row, step.head,
+                       64 * share.column_panel);
       }
     } else if (STAGE_DQ || share.ticket.first) {
       for_each_vector<C>(share, [&](int j, float4* sum) { *sum = vector(dq, j); });
     } else {
       for_each_vector<C>(share, [&](int j, float4* sum) { add_vector(sum, vector(dq, j)); });
     }
-    __syncwarp(), pipe.release();
+    if (STAGE_DQ || !CLEARED) __syncwarp(), pipe.release();
   }
 
  private:

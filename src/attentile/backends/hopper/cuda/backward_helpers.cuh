@@ -25,14 +25,23 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS) prepare(const __gri
   NO_UNROLL for (u64 i = thread; i < p.scratch_vectors; i += (u64)gridDim.x * HELPER_THREADS) p.scratch[i] = {};
 }
 
-// Zeroes the dQ of the blocks that no tile met, with a warp to a strip.
+// Converts a CLEARED sum, or else zeroes the dQ of the blocks that no tile met. A warp to a strip.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) finish(const __grid_constant__ Parameters p) {
   const u32 item = blockIdx.x * (HELPER_THREADS / 32) + threadIdx.x / 32;
   const int head = item % p.layout.heads, strip = item / p.layout.heads;
   if (strip >= p.dq_sum.strips) return;
   const int sequence = p.layout.queries.sequence_of(strip, 16, p.layout.batch);
   const int row = 16 * (strip - p.layout.queries.first_slot(sequence, 16));
-  if (row < 0 || p.dq_sum.ledgers[p.dq_sum.index(head, strip - row % BM / 16)] != 0) return;
+  if (row < 0) return;
   const Span span = p.layout.queries.used(sequence);
-  if (lane() < 16 && row + lane() < span.length) p.dq.clear_row(span, row + lane(), head);
+  if (CLEARED) {
+    const float4* const sum = p.dq_sum.at(p.dq_sum.index(head, strip)) + lane();
+    float4 dq[D / 8];
+    UNROLL for (int j = 0; j < D / 8; j++) dq[j] = j < p.dq_sum.octets ? __ldcs(sum + 32 * j) : float4{};
+    UNROLL for (int r = 0; r < 2; r++) {
+      write_gradient(p.dq, p.adds_dq, (float (&)[D / 2]) dq, r, p.scale, span, row + 8 * r + lane() / 4, head);
+    }
+  } else if (p.dq_sum.ledgers[p.dq_sum.index(head, strip - row % BM / 16)] == 0) {
+    if (lane() < 16 && row + lane() < span.length) p.dq.clear_row(span, row + lane(), head);
+  }
 }

@@ -8,6 +8,7 @@
 //
 // The tiles that meet a block of queries each draw a ticket. The first stores its share, so the sum is never cleared.
 // The last reads the sum, adds its own share and writes dQ, while the sum is still in L2. The others add in any order.
+// With very many shares, tickets cost more than they save. Then the sum is CLEARED first, and `finish` converts it.
 struct DqSum {
   float4* data;
   u64* ledgers;  // [head][strip], at a block's first strip: tickets drawn (low word), and shares delivered (high word)
@@ -30,13 +31,21 @@ struct Parameters {
   Strided out_rows, d_out_rows;
   const float *lse, *d_lse;  // d_lse may be null
   float* delta;              // like lse: rowsum(out * d_out) - d_lse
-  uint4* scratch;            // the counters and the ledgers, which start at zero
+  uint4* scratch;            // the counters, and the ledgers or the CLEARED sum, which start at zero
   i64 scratch_vectors;
   u32 query_rows;  // entries * rows * heads
   int fan;
   float scale;
+  int adds_dq, adds_dk;  // if ADDS: whether dq, and dk and dv, are fp32 sums to add to
   Dropout dropout;
   TileMap map;
   alignas(64) Hooks hooks;
 };
 static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_BYTES);
+
+// Takes the arguments of Target::store.
+template <class... Arguments>
+DEV void write_gradient(const Target& target, bool adds, const Arguments&... arguments) {
+  if (ADDS && adds) return target.add(arguments...);
+  target.store(arguments...);
+}

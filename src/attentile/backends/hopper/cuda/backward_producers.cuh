@@ -33,6 +33,7 @@ DEV void describe_errand(const Parameters& p, const Shared& shared, const Tile& 
   const int first = max(block * BM - tile.upper, 0) / BN;
   errand.order = WORK, errand.index = shared.strip_index(p.dq_sum, tile, block, head);
   errand.bytes = ceil_div(rows, 16) * p.dq_sum.strip_vectors() * 16;
+  if (CLEARED) return;
   if (!MASK_HOOK) {
     errand.rank = own - first;
     errand.count = min(block * BM + rows - 1 - tile.lower, tile.outer.length - 1) / BN + 1 - first;
@@ -87,6 +88,7 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
 }
 
 DEV void clear_unused_rows(const Parameters& p) {
-  p.layout.queries.for_each_gap(p.layout.batch, [&](Span gap) { p.dq.clear(gap); });
+  if (!ADDS || !p.adds_dq) p.layout.queries.for_each_gap(p.layout.batch, [&](Span gap) { p.dq.clear(gap); });
+  if (ADDS && p.adds_dk) return;
   p.layout.keys.for_each_gap(p.layout.batch, [&](Span gap) { p.dk.clear(gap), p.dv.clear(gap); });
 }

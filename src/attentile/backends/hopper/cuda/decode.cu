@@ -22,7 +22,7 @@ class Consumer {
     shared.queue.for_each([&](const Piece& piece) {
       const Row rows[2] = {row(piece, 0), row(piece, 1)};
       // The softmax applies the scale itself, unless it is not positive or a score function has to see it.
-      const float scale = p.scale * p.k_scales.of(piece);
+      const float scale = p.scale * p.k_scales.of(piece.sequence, piece.head);
       const bool scaled = SCORE_HOOK || uniform(!(scale > 0x1p-60f && scale < 0x1p60f));
       const float rest = scaled ? 1.f : scale;
       const bool halved = uniform(piece.outer.length * p.layout.group - piece.row <= 32);
@@ -58,7 +58,7 @@ class Consumer {
       UNROLL for (int r = 0; r < 2; r++) {
         float2 progress = softmax.progress(r);
         progress.x *= rest;
-        factors[r] = p.v_scales.of(piece) * (DROPOUT ? p.dropout.scale : 1.f);
+        factors[r] = p.v_scales.of(piece.sequence, piece.head) * (DROPOUT ? p.dropout.scale : 1.f);
         if (piece.parts == 1) {
           factors[r] *= conclude(p, progress, piece.outer, rows[r], lane() % 4 == 0);
         } else if (packed_row(own_row(r)) < p.partial.rows) {

@@ -4,16 +4,6 @@
 #include "decode_schedule.cuh"
 #include "tensors.cuh"
 
-// A float for each sequence and key head, or 1 if there is none.
-struct Scales {
-  const float* data;
-  int strides[2];
-
-  DEV float of(const Piece& piece) const {
-    return data ? __ldg(data + (i64)piece.sequence * strides[0] + (i64)piece.head * strides[1]) : 1.f;
-  }
-};
-
 // An item that was cut, as the thread block with its first part leaves it for the merge.
 struct alignas(16) Cut {
   int parts;  // 0 if the block started none

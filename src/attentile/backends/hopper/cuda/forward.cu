@@ -1,32 +1,13 @@
 // The forward kernel. A block keeps a tile of queries and streams its keys and values, from the last block back.
-//
-// Four producer warps schedule tiles and load Q, load K, load V, and load a dense bias. Each of GROUPS consumer
-// warpgroups owns 64 queries.
-#include "forward_producers.cuh"
-#include "mask.cuh"
-#include "softmax.cuh"
-#if HAS_MASK_HOOK
-#include "map_kernels.cuh"
-#endif
-
-// A pair of counters for each stream: launches on one stream never overlap, and each leaves its pair at zero.
-__device__ u32 stream_counters[2 * STREAM_SLOTS];
+#include "forward_rows.cuh"
 
 // A warpgroup's stream of blocks. Each step issues two products, this block's scores and the last block's share of
 // the output, and computes the softmax while they or another warpgroup's run. The stream runs on across tiles.
-class Consumer {
+class Consumer : Rows {
  public:
-  DEV Consumer(const Parameters& p, Shared& shared, int group)
-      : p(p),
-        shared(shared),
-        group(group),
-        q(shared.q_barriers[group]),
-        k(shared.k_barriers),
-        v(shared.v_barriers),
-        bias(shared.bias_barriers) {}
+  DEV Consumer(const Parameters& p, Shared& shared, int group) : Rows(p, shared, group), bias(shared.bias_barriers) {}
 
   DEV void run() {
-    if (TAKE_TURNS && group == 0) named_arrive(1, 256);
     Pipe<Queue::SLOTS> taken(shared.queue.barriers), finished(shared.queue.barriers);
     for (bool owed = false;; taken.advance()) {
       taken.wait();
@@ -63,17 +44,11 @@ class Consumer {
   }
 
  private:
-  const Parameters& p;
-  Shared& shared;
-  const int group;
-  Pipe<Q_STAGES> q;
-  Pipe<STAGES> k, v;
   Pipe<2> bias;
   u32 weights[BN / 4];  // of the last block, whose product with V is still owed
   float o[DV / 2];
   Softmax softmax;
 
-  DEV int row(const Tile& tile) const { return tile.row + 64 * group; }
   DEV float scale() const { return SCORE_HOOK ? LOG2E : p.scale; }
 
   template <bool FROZEN>
@@ -88,21 +63,22 @@ class Consumer {
     pass_turn();
     read_bias(streamed);
     const auto bits = mask_bits(tile, walk, !FROZEN);
+    const bool idle = edge && is_idle(tile, walk);
 
     mma_wait<1>(), pin(s);
     release_keys(walk.last());
     if (FROZEN) {
       softmax.frozen_step(s, scale());
-    } else {
-      shape_scores(s, streamed, bits, tile, walk, edge);
-      softmax.step(s, scale());
+    } else if (!idle) {
+      weigh(s, streamed, bits, tile, walk, edge);
     }
     drop_out(s, tile, walk.block);
 
     pin(s), mma_wait<0>(), pin(o);
     v.release();
-    pack(weights, s);
-    if (!FROZEN) rescale(o, softmax.carry);
+    keep_weights(s, idle);
+    if (!FROZEN && !idle) rescale(o, softmax.carry);
+    if (FROZEN && !BF16 && softmax.outgrown()) softmax.rein_in(s, scale()), pack(weights, s), rescale(o, softmax.carry);
   }
 
   // The step between two tiles: the last product and the results of one, if `owed`, and the first block of the next,
@@ -124,45 +100,39 @@ class Consumer {
     }
     softmax = Softmax();
     const auto bits = mask_bits(tile, walk, starts);
+    const bool idle = is_idle(tile, walk);
 
     mma_wait<0>(), pin(s);
-    if (starts) {
+    if (starts) release_keys(walk.last());
+    if (starts && !idle) {
       u32 streamed[BN / 4];
-      release_keys(walk.last());
       read_bias(streamed);
-      shape_scores(s, streamed, bits, tile, walk, !interior<BN>(tile, row(tile), 0).contains(walk.block));
-      softmax.step(s, scale());
+      weigh(s, streamed, bits, tile, walk, !interior<BN>(tile, row(tile), 0).contains(walk.block));
       drop_out(s, tile, walk.block);
     }
-    pack(weights, s);
+    keep_weights(s, idle);
     clear(o);
-  }
-
-  DEV void issue_scores(float (&s)[BN / 2]) {
-    issue_abt(s, shared.q[q.stage()][group], 0, shared.k[k.stage()]), mma_commit();
   }
 
   DEV void issue_output() { issue_add_ab(o, weights, shared.v[v.stage()]), mma_commit(); }
 
-  DEV void release_keys(bool last) {
-    k.release();
-    q.release_if(last);
+  // A tile that is taller than a block has blocks at the band's edge of which a warpgroup keeps nothing.
+  DEV bool is_idle(const Tile& tile, const Walk& walk) const {
+    return BM > BN && !STREAMED && beyond<BN>(tile, row(tile), walk.block);
+  }
+
+  DEV void keep_weights(const float (&s)[BN / 2], bool idle) {
+    pack(weights, s);
+    UNROLL for (int i = 0; i < BN / 4; i++) weights[i] = idle ? 0 : weights[i];
   }
 
   DEV void read_bias(u32 (&streamed)[BN / 4]) {
     if (STREAMED) bias.wait(), shared.bias[bias.stage()].read(streamed, 64 * group);
   }
 
-  DEV Site site(const Tile& tile, int block, int i, float streamed = 0.f) const {
-    return tile.origin.site(tile.head, row(tile) + own_row(half(i)), block * BN + own_column(i), streamed);
-  }
-
-  DEV MaskBits<BN / 2> mask_bits(const Tile& tile, const Walk& walk, bool wanted) const {
-    return {wanted && walk.partial(), p.hooks, [&](int i) { return site(tile, walk.block, i); }};
-  }
-
-  DEV void shape_scores(float (&s)[BN / 2], u32 (&streamed)[BN / 4], const MaskBits<BN / 2>& bits, const Tile& tile,
-                        const Walk& walk, bool edge) {
+  // Turns scores into weights.
+  DEV void weigh(float (&s)[BN / 2], u32 (&streamed)[BN / 4], const MaskBits<BN / 2>& bits, const Tile& tile,
+                 const Walk& walk, bool edge) {
     const auto modify = [&](int i, float& x) {
       x = p.hooks.score(site(tile, walk.block, i, streamed_element(streamed, i)), x * p.scale);
     };
@@ -170,65 +140,23 @@ class Consumer {
     if (STREAMED) pin(s), bias.release();
     bits.apply(s);
     if (edge) mask_edges(s, tile, row(tile), walk.block);
+    softmax.step(s, scale());
   }
 
-  DEV void drop_out(float (&s)[BN / 2], const Tile& tile, int block) const {
-    DropoutKeys<BN> dropout(
-        p.dropout, [&](i64 seed, int r) { return query_key(seed, tile.origin, tile.head, row(tile) + own_row(r)); },
-        [&](i64 seed, int column) { return key_key(seed, tile.origin, block * BN + column); });
-    UNROLL for (int i = 0; i < BN / 2; i++) s[i] = dropout.keeps(i) ? s[i] : 0.f;
-  }
-
+  // A merge must happen once: a warp that fails leaves its rows alone, and in the REDO only such warps write.
   DEV void write_results(Tile& tile) {
-    UNROLL for (int r = 0; r < 2; r++) {
-      const int own = row(tile) + own_row(r);
-      Total total = Total::of(softmax.progress(r), scale());
-      if (p.sinks) total = total.with_sink(p.sinks[tile.head]);
-      if (DROPOUT) total.factor *= p.dropout.scale;
-      p.out.store(o, r, total.factor, tile.outer, own, tile.head);
-      const bool sound = !FREEZE || softmax.trustworthy(o, r);
-      if (own < tile.outer.length) {
-        if (lane() % 4 == 0) p.lse[p.layout.row_index(tile.outer, tile.head) + own] = total.lse;
-        if (!sound && tile.order == WORK) tile.failed = 1;
-      }
-    }
-  }
-
-  DEV void write_keyless(const Tile& tile) const {
-    const int own = row(tile) + threadIdx.x % 128;
-    if (own < min(row(tile) + 64, tile.outer.length)) {
-      p.out.clear_row(tile.outer, own, tile.head);
-      p.lse[p.layout.row_index(tile.outer, tile.head) + own] = p.sinks ? p.sinks[tile.head] : -INF;
-    }
-  }
-
-  // The warpgroups issue their products in turn, so that one's softmax runs under the next one's products.
-  DEV void wait_turn() const {
-    if (TAKE_TURNS) named_sync(1 + group, 256);
-  }
-  DEV void pass_turn() const {
-    if (TAKE_TURNS) named_arrive(1 + (group + 1) % GROUPS, 256);
+    const u32 warp = 1u << threadIdx.x / 32;
+    const auto unsound = [&](int r) {
+      return row(tile) + own_row(r) < tile.outer.length && !softmax.trustworthy(o, r);
+    };
+    const bool fails =
+        FREEZE && uniform(!softmax.modest()) && uniform(tile.order == WORK && (unsound(0) || unsound(1)));
+    if (fails) atomicOr(&tile.failed, warp);
+    if (MERGES && (fails || uniform(tile.order == REDO && !(tile.redone & warp)))) return;
+    write(tile, o, [&](int r) { return Total::of(softmax.progress(r), scale()); });
   }
 };
 
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) forward(const __grid_constant__ Parameters p) {
-  Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(p.q.map), tma_prefetch_map(p.k.map), tma_prefetch_map(p.v.map);
-    shared.init(p.plan);
-    fence_async_shared();
-  }
-  __syncthreads();
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp < 4) {
-    shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) schedule_and_load_queries(p, shared);
-    if (warp == 1) stream_blocks<true>(p, shared.queue, p.k, shared.k, shared.k_barriers);
-    if (warp == 2) stream_blocks<false>(p, shared.queue, p.v, shared.v, shared.v_barriers);
-    if (warp == 3) clear_unused_queries(p.layout, p.out, p.lse);
-    if (warp == 3 && STREAMED) stream_bias(p, shared);
-  } else {
-    grow_registers<CONSUMER_REGISTERS>();
-    Consumer(p, shared, warp / 4 - 1).run();
-  }
+  take_roles<Consumer>(p);
 }

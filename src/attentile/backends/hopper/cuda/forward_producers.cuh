@@ -4,70 +4,69 @@
 #include "tensors.cuh"
 
 constexpr int BM = 64 * GROUPS;
-constexpr bool FREEZE = BF16 && !SCORE_HOOK;  // fp16 lacks the range, and a hook can do anything to a score
+constexpr bool FREEZE = !FP8 && !SCORE_HOOK;      // a hook can do anything to a score
+constexpr bool STAGE_OUT = !STREAMED && !MERGES;  // a dense bias takes the room
+constexpr int PER_CELL = FP8 ? 2 : 1;             // elements in the 16 bits that a Matrix and a Source count as one
 
 struct Parameters {
   Source q, k, v, bias;
   Layout layout;
   Plan plan;
   Target out;
-  float* lse;
+  float* lse;          // with as many rows as `out`
   const float* sinks;  // may be null
-  float scale;         // times log2(e) and positive, unless there is a SCORE_HOOK
+  float scale;         // times log2(e) and, in 16 bits, positive; unless there is a SCORE_HOOK
   int piece;           // if PAGED: the rows of one copy, which divide both a page and a block
   PageTable table;
   Dropout dropout;
   TileMap map;
+  const float* row_scales;     // FP8: of Q, like the LSE; may be null
+  const float2* block_scales;  // FP8: of K and V, as [key head][slot]
+  int key_slots;
   alignas(64) Hooks hooks;
+
+  DEV float* lse_of(Span span, int head) const {
+    return lse + (((u32)span.entry * layout.heads + head) * out.rows + span.start);
+  }
 };
 static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_BYTES);
 
 struct Shared {
-  Matrix<64, D> q[Q_STAGES][GROUPS];
-  Matrix<BN, D> k[STAGES];
-  Matrix<BN, DV> v[STAGES];
+  Matrix<64, D / PER_CELL> q[Q_STAGES][GROUPS];
+  Matrix<BN, D / PER_CELL> k[STAGES];
+  Matrix<FP8 ? DV : BN, FP8 ? BN / 2 : DV> v[STAGES];  // FP8: transposed, and each slot is an entry of its Source
   Optional<STREAMED, Matrix<BM, BN>, 2> bias;
+  Optional<STAGE_OUT, Matrix<64, 64>, GROUPS> out;
   Queue queue;
   Barriers<Q_STAGES> q_barriers[GROUPS];
   Barriers<STAGES> k_barriers, v_barriers;
   Barriers<2> bias_barriers;
 
   DEV void init(const Plan& plan) {
-    queue.init(2 + STREAMED + 4 * GROUPS, plan);
+    queue.init(3 + 4 * GROUPS, plan);
     UNROLL for (auto& barriers : q_barriers) barriers.init(1, 4);
     k_barriers.init(1, 4 * GROUPS), v_barriers.init(1, 4 * GROUPS);
     if (STREAMED) bias_barriers.init(1, 4 * GROUPS);
   }
 };
 
-DEV void schedule_and_load_queries(const Parameters& p, Shared& shared) {
+DEV void schedule(const Parameters& p, Shared& shared) {
   Scheduler scheduler(p.layout, p.plan, p.map, shared.queue.section);
   Pipe<Queue::SLOTS> queue(shared.queue.barriers);
-  u32 q_count = 0;
   // Once the tiles run out, every slot must come back once more: its tile may have failed.
   for (int slots_to_drain = -1;;) {
     Tile& tile = shared.queue.next_slot(queue);
-    const bool failed = uniform(tile.failed);
+    const bool failed = uniform(tile.failed != 0);
     if (failed) {
-      if (lane() == 0) tile.failed = 0, tile.order = REDO;
+      if (lane() == 0) tile.redone = tile.failed, tile.failed = 0, tile.order = REDO;
     } else if (slots_to_drain < 0 && !scheduler.next(tile)) {
       slots_to_drain = FREEZE ? Queue::SLOTS : 0;
+      if (!MERGES) clear_unused_queries(p.layout, p.out, p.lse);
     }
     if (slots_to_drain > 0) slots_to_drain--;
     if (!failed && slots_to_drain >= 0 && lane() == 0) tile.set_rowless(slots_to_drain ? IDLE : STOP);
     queue.publish();
     if (!failed && slots_to_drain == 0) return;
-    if (uniform(tile.end) == 0) continue;
-    NO_UNROLL for (int group = 0; group < GROUPS; group++) {
-      if (elected()) p.q.prefetch<D>(tile.outer, tile.row + 64 * group, tile.head);
-    }
-    NO_UNROLL for (int group = 0; group < GROUPS; group++) {
-      Pipe<Q_STAGES> q(shared.q_barriers[group], q_count);
-      auto& to = shared.q[q.stage()][group];
-      q.wait_free();
-      q.fill(to.BYTES, [&](u32 barrier) { p.q.load(to, barrier, tile.outer, tile.row + 64 * group, tile.head); });
-    }
-    q_count++;
   }
 }
 
@@ -91,35 +90,58 @@ DEV void gather_block(const Parameters& p, const Source& source, Matrix<BN, COLU
   __syncwarp();
 }
 
-template <bool ASKS, int COLUMNS>
-DEV void stream_blocks(const Parameters& p, Queue& queue, const Source& source, Matrix<BN, COLUMNS> (&stages)[STAGES],
+template <bool KEYS, class Stage>
+DEV void stream_blocks(const Parameters& p, Queue& queue, const Source& source, Stage (&stages)[STAGES],
                        Barriers<STAGES>& barriers) {
   Pipe<STAGES> pipe(barriers);
   queue.for_each([&](const Tile& tile) {
     const Span keys = {uniform(tile.inner.entry), uniform(tile.inner.start), uniform(tile.inner.length)};
     const int head = uniform((u32)tile.head / p.layout.group);
-    Appetite appetite(queue, tile, ASKS);
+    const int slot = FP8 && !KEYS ? uniform(p.layout.keys.first_slot(tile.sequence, BN)) : 0;
+    Appetite appetite(queue, tile, KEYS);
     NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
       auto& to = stages[pipe.stage()];
       if constexpr (PAGED) {
         gather_block(p, source, to, pipe, keys, walk.block, head);
       } else {
         pipe.wait_free();
-        pipe.fill(to.BYTES, [&](u32 barrier) { source.load(to, barrier, keys, walk.block * BN, head); });
+        pipe.fill(to.BYTES, [&](u32 barrier) {
+          if (FP8 && !KEYS) return source.load(to, barrier, {slot + walk.block}, 0, head);
+          source.load(to, barrier, keys, walk.block * BN, head);
+        });
       }
       appetite.loaded(walk);
     }
   });
 }
 
-DEV void stream_bias(const Parameters& p, Shared& shared) {
-  Pipe<2> pipe(shared.bias_barriers);
+DEV void stream_bias(const Parameters& p, Shared& shared, const Tile& tile, Pipe<2>& pipe) {
+  NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
+    auto& to = shared.bias[pipe.stage()];
+    pipe.wait_free();
+    pipe.fill(to.BYTES,
+              [&](u32 barrier) { p.bias.load(to, barrier, {tile.sequence}, tile.row, tile.head, walk.block * BN); });
+  }
+}
+
+DEV void load_queries_and_bias(const Parameters& p, Shared& shared) {
+  u32 count = 0;
+  Pipe<2> bias(shared.bias_barriers);
   shared.queue.for_each([&](const Tile& tile) {
-    NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
-      auto& to = shared.bias[pipe.stage()];
-      pipe.wait_free();
-      pipe.fill(to.BYTES,
-                [&](u32 barrier) { p.bias.load(to, barrier, {tile.sequence}, tile.row, tile.head, walk.block * BN); });
+    if (uniform(tile.end) == 0) return;
+    const Span queries = {uniform(tile.outer.entry), uniform(tile.outer.start), uniform(tile.outer.length)};
+    const int row = uniform(tile.row), head = uniform(tile.head);
+    NO_UNROLL for (int group = 0; group < GROUPS; group++) {
+      if (elected()) p.q.prefetch<D / PER_CELL>(queries, row + 64 * group, head);
     }
+    NO_UNROLL for (int group = 0; group < GROUPS; group++) {
+      Pipe<Q_STAGES> q(shared.q_barriers[group], count);
+      auto& to = shared.q[q.stage()][group];
+      q.wait_free();
+      q.fill(to.BYTES, [&](u32 barrier) { p.q.load(to, barrier, queries, row + 64 * group, head); });
+    }
+    count++;
+    if (MERGES) p.out.prefetch(queries, row, BM, head);
+    if (STREAMED) stream_bias(p, shared, tile, bias);
   });
 }

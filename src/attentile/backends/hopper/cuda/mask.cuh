@@ -9,6 +9,12 @@ DEV Blocks interior(const Tile& tile, int row, int margin) {
   return {uniform(max(ceil_div(start, N), tile.first)), uniform(max(stop, 0) / N)};
 }
 
+// Whether outer rows `row` to `row + 64` keep nothing of a block of N columns.
+template <int N>
+DEV bool beyond(const Tile& tile, int row, int block) {
+  return uniform(block * N > row + 63 + tile.upper || block * N + N <= row + tile.lower || row >= tile.outer.length);
+}
+
 // Sets to -inf what the thread's two outer rows do not keep. It overwrites, so a NaN there does no harm.
 template <int C>
 DEV void mask_edges(float (&s)[C], const Tile& tile, int2 rows, int block) {

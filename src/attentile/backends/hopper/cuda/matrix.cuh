@@ -9,6 +9,18 @@
 DEV constexpr int half(int i) { return i / 2 % 2; }
 DEV int own_row(int half) { return warp_in_group() * 16 + half * 8 + lane() / 4; }
 DEV int own_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+// A column's place in the order that puts a thread's four of every 16 side by side.
+DEV int gathered(int column) { return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2; }
+
+DEV float row_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(WARP, x, 1));
+  return fmaxf(x, __shfl_xor_sync(WARP, x, 2));
+}
+
+DEV float row_sum(float x) {
+  x += __shfl_xor_sync(WARP, x, 1);
+  return x + __shfl_xor_sync(WARP, x, 2);
+}
 
 template <int N>
 DEV void clear(float (&x)[N]) {
@@ -25,7 +37,18 @@ DEV void pack(u32 (&to)[N], const float (&from)[2 * N]) {
   UNROLL for (int i = 0; i < N; i++) to[i] = pack<BRAIN>(from[2 * i], from[2 * i + 1]);
 }
 
+// An FP8 operand has four adjacent columns to a thread, where an accumulator has two. Rather than shuffle, a thread
+// packs what it has, which moves each column to its `gathered` place. The other operand must be in that order too.
+template <int N>
+DEV void pack_fp8(u32 (&to)[N], const float (&from)[4 * N]) {
+  UNROLL for (int i = 0; i < N; i++) {
+    const float* const x = from + i / 2 * 8 + i % 2 * 2;
+    to[i] = pack_fp8(x[0], x[1], x[4], x[5]);
+  }
+}
+
 // 16-bit elements in panels of 64 columns: rows of 128 bytes under the 128-byte swizzle, as TMA writes them.
+// Two FP8 elements count as one.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) Matrix {
   static_assert(ROWS % 8 == 0 && COLUMNS % 16 == 0);
@@ -71,9 +94,7 @@ template <int N>
 struct PerColumn {
   float4 vectors[N / 4];
 
-  DEV void set(int column, float x) {
-    ((float*)vectors)[column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2] = x;
-  }
+  DEV void set(int column, float x) { ((float*)vectors)[gathered(column)] = x; }
 
   // A thread's values, indexed like its accumulator. Reads are slow while products run, so EARLY are made at once.
   template <int EARLY>
@@ -103,6 +124,16 @@ DEV void issue_abt(float (&c)[N / 2], const Matrix<M, K>& a, int row, const Matr
   mma_fence();
   UNROLL for (int step = 0; step < K / 16; step++) {
     mma_shared<false, false>(c, left + a.along_columns(step), right + b.along_columns(step), step > 0);
+  }
+}
+
+// c = a @ b[as many rows as c has columns, from `row` on].T
+template <int C, int N, int K>
+DEV void issue_abt(float (&c)[C], u32 (&a)[K / 4], const Matrix<N, K>& b, int row) {
+  const u32 right = b.operand(row);
+  pin(a), mma_fence();
+  UNROLL for (int step = 0; step < K / 16; step++) {
+    mma_registers<false>(c, a + 4 * step, right + b.along_columns(step), step > 0);
   }
 }
 

@@ -92,6 +92,14 @@ DEV void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// From shared memory. In C++, each read would end up behind a branch, where they cannot overlap.
+DEV void copy_out_if(bool condition, uint4* to, u32 from) {
+  asm volatile(
+      "{.reg .pred p; .reg .b32 x<4>; setp.ne.u32 p, %0, 0; ld.shared.v4.b32 {x0, x1, x2, x3}, [%2];"
+      " @p st.global.v4.b32 [%1], {x0, x1, x2, x3};}" ::"r"((u32)condition),
+      "l"(to), "r"(from)
+      : "memory");
+}
 DEV void store_vector(u32 to, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
@@ -106,6 +114,9 @@ DEV u64 fetch_add_acquire(u64* to, u64 value) {
 }
 DEV void add_release(u64* to, u64 value) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+DEV void add_vector(float2* to, float2 x) {
+  asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x.x), "f"(x.y) : "memory");
 }
 DEV void add_vector(float4* to, float4 x) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z),
@@ -141,6 +152,7 @@ DEV void bulk_add(float4* to, u32 from, u32 bytes) {
                "r"(bytes)
                : "memory");
 }
+DEV void bulk_wait_read() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEV void bulk_wait_written() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Tensor cores
@@ -209,6 +221,14 @@ DEV float2 unpack(u32 pair) {
   float2 x;
   asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(x.x), "=f"(x.y) : "r"(pair));
   return x;
+}
+DEV u32 pack_fp8(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
 }
 // Four e4m3 values as two pairs.
 template <bool BRAIN>

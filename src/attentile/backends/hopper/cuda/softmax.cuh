@@ -3,18 +3,14 @@
 // Softmax is the same for any shift, so the shift need not be the true maximum: it only has to keep the weights in
 // range. `step` lets it lag by up to 2^8, which makes rescaling rare. `frozen_step` never moves it, which saves the
 // maximum too; bf16 has fp32's range, and a tile that still overflows is caught by `trustworthy` and done again.
+// fp16 lacks that range, so `rein_in` moves the shift after the rare block that needs it.
 #pragma once
 #include "matrix.cuh"
 
-DEV float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(WARP, x, 1));
-  return fmaxf(x, __shfl_xor_sync(WARP, x, 2));
-}
+constexpr float MAX_LAG = 8.f;
 
-DEV float row_sum(float x) {
-  x += __shfl_xor_sync(WARP, x, 1);
-  return x + __shfl_xor_sync(WARP, x, 2);
-}
+// Whether score * scale - shift may be one FMA: the rounding of the shift, itself such a product, grows with its size.
+DEV bool fusable(float shift) { return fabsf(shift) < 4096.f; }
 
 // What normalises a row's output, and its log-sum-exp. A row without keys has 0 and -inf.
 struct Total {
@@ -58,7 +54,7 @@ class Softmax {
       carry[r] = exp2_fast((top[r] - base[r]) * scale);
       top[r] = most[r], sum[r] *= carry[r];
     }
-    if (uniform(!fusable(base[0], scale) || !fusable(base[1], scale))) {
+    if (uniform(!fusable(base[0] * scale) || !fusable(base[1] * scale))) {
       UNROLL for (int i = 0; i < C; i++) s[i] -= base[half(i)];
       base[0] = base[1] = 0.f;
     }
@@ -66,12 +62,38 @@ class Softmax {
   }
 
   // Call before frozen steps. A row whose shift cannot serve gets a sum that is not trustworthy.
-  DEV void freeze(float scale) { UNROLL for (int r = 0; r < 2; r++) sum[r] = fusable(top[r], scale) ? sum[r] : INF; }
+  DEV void freeze(float scale) { UNROLL for (int r = 0; r < 2; r++) sum[r] = fusable(top[r] * scale) ? sum[r] : INF; }
 
   template <int C>
   DEV void frozen_step(float (&s)[C], float scale) {
+    if (!BF16) earlier[0] = sum[0], earlier[1] = sum[1], sum[0] = sum[1] = -0.f;
     exponentiate<2>(s, scale, top);
   }
+
+  // In fp16, must follow each frozen step: whether one of its weights may overflow.
+  DEV bool outgrown() {
+    const bool large = uniform(fmaxf(sum[0], sum[1]) >= 0x1p15f);
+    sum[0] += earlier[0], sum[1] += earlier[1];
+    return large;
+  }
+
+  // Lowers such weights. The output so far must then be rescaled.
+  template <int C>
+  DEV void rein_in(float (&s)[C], float scale) {
+    float most[2] = {1.f, 1.f};
+    UNROLL for (int i = 0; i < C; i++) most[half(i)] = fmaxf(most[half(i)], s[i]);
+    UNROLL for (int r = 0; r < 2; r++) {
+      most[r] = row_max(most[r]);
+      const float next = most[r] < 256.f ? top[r] : top[r] + log2_fast(most[r]) * reciprocal_fast(scale);
+      carry[r] = exp2_fast((top[r] - next) * scale);
+      top[r] = next, sum[r] = most[r] < 0x1p98f && most[r] * carry[r] < 256.f ? sum[r] * carry[r] : INF;
+    }
+    UNROLL for (int i = 0; i < C; i++) s[i] *= carry[half(i)];
+    freeze(scale);
+  }
+
+  // Whether no weight has outgrown the lag, so that ordinary steps would have done just what frozen ones did.
+  DEV bool modest() const { return sum[0] < 256.f && sum[1] < 256.f; }
 
   // Whether frozen steps left a row in range. The shift is a real score, so nothing that matters can underflow.
   template <int C>
@@ -85,11 +107,8 @@ class Softmax {
   DEV float2 progress(int r) const { return {top[r], row_sum(sum[r])}; }
 
  private:
-  static constexpr float MAX_LAG = 8.f;
   float top[2] = {-INF, -INF}, sum[2] = {0.f, 0.f};  // `sum` covers this thread's columns alone
-
-  // Whether score * scale - base * scale may be one FMA: the rounding of the second product grows with its size.
-  DEV static bool fusable(float base, float scale) { return fabsf(base * scale) < 4096.f; }
+  float earlier[2];                                  // the sum before a frozen step, until `outgrown`
 
   template <int ROWS, int C>
   DEV void exponentiate(float (&s)[C], float scale, const float (&base)[2]) {

@@ -48,23 +48,32 @@ struct Strided {
   }
 };
 
+// A float for each sequence and key head, or 1 if there is none.
+struct Scales {
+  const float* data;
+  int strides[2];
+
+  DEV float of(int sequence, int head) const {
+    return data ? __ldg(data + (i64)sequence * strides[0] + (i64)head * strides[1]) : 1.f;
+  }
+};
+
 // A contiguous result, of the element type or of fp32, written straight from registers. `dim` is a multiple of 8.
 struct Target {
   char* data;
-  int rows, heads, dim, item_bytes;
+  int rows, heads, dim, item_bytes;  // `rows` lie between two entries
+
+  DEV char* at(int entry, int row, int head) const {
+    return data + (u64)(((u32)entry * rows + row) * heads + head) * (u32)(dim * item_bytes);
+  }
 
   // Writes one of the thread's two accumulator rows, times `factor`, to row `row` of `span`. Called by whole warps.
   template <int N>
   DEV void store(const float (&x)[N], int half, float factor, Span span, int row, int head, int column = 0) const {
-    char* const start = at(span.entry, span.start + row, head) + column * item_bytes;
+    if (item_bytes == 4) return store_fp32(x, half, factor, span, row, head, column);
+    char* const start = at(span.entry, span.start + row, head) + 2 * column;
     const int columns = row < span.length ? dim - column : 0;
-    const auto pair = [&](int j) { return float2{x[4 * j + 2 * half] * factor, x[4 * j + 2 * half + 1] * factor}; };
-    if (item_bytes == 4) {
-      UNROLL for (int j = 0; j < N / 4; j++) {
-        if (8 * j < columns) ((float2*)start)[4 * j + lane() % 4] = pair(j);
-      }
-      return;
-    }
+    const auto pair = [&](int j) { return scaled_pair(x, j, half, factor); };
     static_assert(N % 16 == 0, "columns go out 32 at a time");
     UNROLL for (int j = 0; j < N / 4; j += 4) {
       u32 r[4];
@@ -72,6 +81,59 @@ struct Target {
       // A 4 x 4 transpose among the row's four lanes gives each of them 16 adjacent bytes.
       exchange(r[0], r[1], 1), exchange(r[2], r[3], 1), exchange(r[0], r[2], 2), exchange(r[1], r[3], 2);
       if (8 * j < columns - lane() % 4 * 8) ((uint4*)start)[j + lane() % 4] = {r[0], r[1], r[2], r[3]};
+    }
+  }
+
+  // Writes both rows in 16 bits, as the warpgroup's 64 from `row` on. Each warp turns its columns through its own part
+  // of `stage`, which takes a third of the instructions that shuffles do.
+  template <int N>
+  DEV void store(const float (&x)[N], const float (&factors)[2], Matrix<64, 64>& stage, Span span, int row,
+                 int head) const {
+    const int own = 16 * warp_in_group() + lane() / 8;
+    const u64 pitch = (u64)(u32)heads * (u32)dim / 8;
+    uint4* const start = (uint4*)at(span.entry, span.start + row + own, head) + lane() % 8;
+    UNROLL for (int panel = 0; panel < ceil_div(N, 32); panel++) {
+      u32 r[16] = {};
+      UNROLL for (int i = 0; i < 16 && 32 * panel + 2 * i < N; i++) {
+        r[i] = pack(x[32 * panel + 2 * i] * factors[i % 2], x[32 * panel + 2 * i + 1] * factors[i % 2]);
+      }
+      __syncwarp(), stage.write(r), __syncwarp();
+      const int rows = 64 * panel + lane() % 8 * 8 < dim ? span.length - row - own : 0;
+      UNROLL for (int i = 0; i < 16; i += 4) {
+        copy_out_if(i < rows, start + i * pitch + 8 * panel, stage.vector_address(own + i, lane() % 8));
+      }
+    }
+  }
+
+  // The next three take the arguments of the first `store`, and are for fp32 alone.
+  template <int N>
+  DEV void store_fp32(const float (&x)[N], int half, float factor, Span span, int row, int head, int column = 0) const {
+    for_each_pair<N>(span, row, head, column, [&](int j, float2* to) { *to = scaled_pair(x, j, half, factor); });
+  }
+
+  template <int N>
+  DEV void add(const float (&x)[N], int half, float factor, Span span, int row, int head, int column = 0) const {
+    for_each_pair<N>(span, row, head, column,
+                     [&](int j, float2* to) { add_vector(to, scaled_pair(x, j, half, factor)); });
+  }
+
+  // Adds to `kept` times what is there. The reads go in batches, since none may pass a write.
+  template <int N>
+  DEV void blend(float kept, const float (&x)[N], int half, float factor, Span span, int row, int head) const {
+    UNROLL for (int j = 0; j < N / 4; j += 8) {
+      float2 old[8] = {};
+      for_each_pair<32>(span, row, head, 8 * j, [&](int i, float2* from) { old[i] = *from; });
+      for_each_pair<32>(span, row, head, 8 * j, [&](int i, float2* to) {
+        const float2 own = scaled_pair(x, min(j + i, N / 4 - 1), half, factor);
+        *to = {old[i].x * kept + own.x, old[i].y * kept + own.y};
+      });
+    }
+  }
+
+  // Brings `count` rows into L2. Called by a whole warp.
+  DEV void prefetch(Span span, int row, int count, int head) const {
+    NO_UNROLL for (int own = row + lane(); own < min(row + count, span.length); own += 32) {
+      NO_UNROLL for (int i = 0; i < dim * item_bytes; i += 128) prefetch_l2(at(span.entry, span.start + own, head) + i);
     }
   }
 
@@ -93,8 +155,18 @@ struct Target {
   }
 
  private:
-  DEV char* at(int entry, int row, int head) const {
-    return data + (u64)(((u32)entry * rows + row) * heads + head) * (u32)(dim * item_bytes);
+  template <int N>
+  DEV static float2 scaled_pair(const float (&x)[N], int j, int half, float factor) {
+    return {x[4 * j + 2 * half] * factor, x[4 * j + 2 * half + 1] * factor};
+  }
+
+  template <int N, class Visit>
+  DEV void for_each_pair(Span span, int row, int head, int column, Visit visit) const {
+    float2* const start = (float2*)at(span.entry, span.start + row, head) + column / 2 + lane() % 4;
+    const int columns = row < span.length ? dim - column : 0;
+    UNROLL for (int j = 0; j < N / 4; j++) {
+      if (8 * j < columns) visit(j, start + 4 * j);
+    }
   }
 
   // The lower lane of each pair gives its `high` for the upper lane's `low`.

@@ -19,7 +19,8 @@ struct alignas(16) Tile {
   Span inner;
   int sequence;
   int lower, upper;  // the band, of inner row - outer row
-  int failed;        // set by a consumer to ask for a REDO
+  u32 failed;        // a bit for each warp that asks for a REDO,
+  u32 redone;        // and for each that asked for this one
   Origin origin;
   u32 inner_index;    // of its sequence's first InnerRecord
   u32 map_index;      // of its OuterRecord

@@ -1,0 +1,117 @@
+// A warpgroup's 64 queries of a tile: what happens to their scores and results, whatever type the products have.
+#pragma once
+#include "forward_producers.cuh"
+#include "mask.cuh"
+#include "softmax.cuh"
+#if HAS_MASK_HOOK
+#include "map_kernels.cuh"
+#endif
+
+class Rows {
+ protected:
+  const Parameters& p;
+  Shared& shared;
+  const int group;
+  Pipe<Q_STAGES> q;
+  Pipe<STAGES> k, v;
+
+  DEV Rows(const Parameters& p, Shared& shared, int group)
+      : p(p), shared(shared), group(group), q(shared.q_barriers[group]), k(shared.k_barriers), v(shared.v_barriers) {
+    if (TAKE_TURNS && group == 0) named_arrive(1, 256);
+  }
+
+  DEV int row(const Tile& tile) const { return tile.row + 64 * group; }
+
+  DEV void issue_scores(float (&s)[BN / 2]) {
+    issue_abt(s, shared.q[q.stage()][group], 0, shared.k[k.stage()]), mma_commit();
+  }
+
+  DEV void release_keys(bool last) {
+    k.release();
+    q.release_if(last);
+  }
+
+  DEV Site site(const Tile& tile, int block, int i, float streamed = 0.f) const {
+    return tile.origin.site(tile.head, row(tile) + own_row(half(i)), block * BN + own_column(i), streamed);
+  }
+
+  DEV MaskBits<BN / 2> mask_bits(const Tile& tile, const Walk& walk, bool wanted) const {
+    return {wanted && walk.partial(), p.hooks, [&](int i) { return site(tile, walk.block, i); }};
+  }
+
+  DEV void drop_out(float (&s)[BN / 2], const Tile& tile, int block) const {
+    DropoutKeys<BN> dropout(
+        p.dropout, [&](i64 seed, int r) { return query_key(seed, tile.origin, tile.head, row(tile) + own_row(r)); },
+        [&](i64 seed, int column) { return key_key(seed, tile.origin, block * BN + column); });
+    UNROLL for (int i = 0; i < BN / 2; i++) s[i] = dropout.keeps(i) ? s[i] : 0.f;
+  }
+
+  // `total_of(r)` is for the thread's row `r`. If MERGES, it joins the result that is there, which weighs as a sink.
+  template <class TotalOf>
+  DEV void write(const Tile& tile, const float (&o)[DV / 2], TotalOf total_of) const {
+    const Span span = tile.outer;
+    const int first = row(tile), head = tile.head;
+    float* const lse = p.lse_of(span, head) + first;
+    float factors[2], kept[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      const bool inside = first + own_row(r) < span.length;
+      Total total = total_of(r);
+      if (p.sinks) total = total.with_sink(p.sinks[head]);
+      if (MERGES) {
+        const float before = inside ? lse[own_row(r)] : -INF;
+        kept[r] = Total{1.f, before}.with_sink(total.lse).factor, total = total.with_sink(before);
+        __syncwarp();
+      }
+      if (inside && lane() % 4 == 0) lse[own_row(r)] = total.lse;
+      factors[r] = total.factor * (DROPOUT ? p.dropout.scale : 1.f);
+    }
+    if (STAGE_OUT && p.out.item_bytes == 2) return p.out.store(o, factors, shared.out[group], span, first, head);
+    UNROLL for (int r = 0; r < 2; r++) {
+      if (MERGES) p.out.blend(kept[r], o, r, factors[r], span, first + own_row(r), head);
+      if (STAGE_OUT) p.out.store_fp32(o, r, factors[r], span, first + own_row(r), head);
+      if (!MERGES && !STAGE_OUT) p.out.store(o, r, factors[r], span, first + own_row(r), head);
+    }
+  }
+
+  DEV void write_keyless(const Tile& tile) const {
+    const int own = row(tile) + threadIdx.x % 128;
+    if (!MERGES && own < min(row(tile) + 64, tile.outer.length)) {
+      p.out.clear_row(tile.outer, own, tile.head);
+      p.lse_of(tile.outer, tile.head)[own] = p.sinks ? p.sinks[tile.head] : -INF;
+    }
+  }
+
+  // The warpgroups go in turn, so that one's softmax runs under the next one's products.
+  DEV void wait_turn() const {
+    if (TAKE_TURNS) named_sync(1 + group, 256);
+  }
+  DEV void pass_turn() const {
+    if (TAKE_TURNS) named_arrive(1 + (group + 1) % GROUPS, 256);
+  }
+};
+
+// A pair of counters for each stream: launches on one stream never overlap, and each leaves its pair at zero.
+__device__ u32 stream_counters[2 * STREAM_SLOTS];
+
+// Four producer warps schedule tiles, load K, load V, and load Q and a dense bias. GROUPS warpgroups consume.
+template <class Consumer>
+DEV void take_roles(const Parameters& p) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    tma_prefetch_map(p.q.map), tma_prefetch_map(p.k.map), tma_prefetch_map(p.v.map);
+    shared.init(p.plan);
+    fence_async_shared();
+  }
+  __syncthreads();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0) schedule(p, shared);
+    if (warp == 1) stream_blocks<true>(p, shared.queue, p.k, shared.k, shared.k_barriers);
+    if (warp == 2) stream_blocks<false>(p, shared.queue, p.v, shared.v, shared.v_barriers);
+    if (warp == 3) load_queries_and_bias(p, shared);
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer(p, shared, warp / 4 - 1).run();
+  }
+}
