@@ -65,7 +65,7 @@ class Ring:
             fetch = self._fetch(following)
             yield fetch
             for block in step.blocks:
-                total = self._merge(total, block, *backends.forward(self._part(block, parcel, fetch), self.backend))
+                total = self._attend(total, block, self._part(block, parcel, fetch))
             parcel = fetch.arrivals
         out, lse = total or self._no_keys()
         return out.to(problem.q.dtype), lse
@@ -83,9 +83,12 @@ class Ring:
             for block in step.blocks:
                 at = _slice(block.queries)
                 given = out[:, at], lse[..., at], d_out[:, at], None if d_lse is None else d_lse[..., at]
-                parts = backends.backward(self._part(block, parcel, exchange), self.backend, *given)
-                for total, rows, part in zip((dq, *sums), (block.queries, *[block.keys] * 2), parts[:3], strict=True):
-                    total.add([rows], part)
+                call, rows = self._part(block, parcel, exchange), (block.queries, block.keys, block.keys)
+                call.totals = tuple(total.at(x) for total, x in zip((dq, *sums), rows, strict=True))
+                parts = backends.backward(call, self.backend, *given)
+                for total, x, offered, part in zip((dq, *sums), rows, call.totals, parts[:3], strict=True):
+                    if part is not offered:
+                        total.add([x], part)
                 for buffer, part in zip(buffers, parts[3:], strict=True):
                     buffer += part
 
@@ -145,15 +148,16 @@ class Ring:
             part.lower, part.upper = (x if abs(x) == UNBOUNDED else x + shift for x in (part.lower, part.upper))
         return part
 
-    def _merge(
-        self, total: tuple[Tensor, Tensor] | None, block: Block, out: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Adds a block's result to the total in place, in one pass over the outputs."""
+    def _attend(self, total: tuple[Tensor, Tensor] | None, block: Block, part: Problem) -> tuple[Tensor, Tensor]:
+        """Joins a block's result to the total in place: in the kernel if it can, or in one pass over the outputs."""
         if total is None:
-            if out.shape[1] == self.problem.q.shape[1] and self.problem.sinks is None:
-                return out, lse
+            if len(block.queries) == self.problem.q.shape[1] and self.problem.sinks is None:
+                return backends.forward(part, self.backend)
             total = self._no_keys()
-        total_out, total_lse = total[0][:, _slice(block.queries)], total[1][..., _slice(block.queries)]
+        part.totals = total_out, total_lse = total[0][:, _slice(block.queries)], total[1][..., _slice(block.queries)]
+        out, lse = backends.forward(part, self.backend)
+        if out is total_out:
+            return total
         share = (lse - total_lse).sigmoid_().masked_fill_(lse == -torch.inf, 0.0)
         total_out.lerp_(out, share.mT.contiguous().unsqueeze(-1))
         torch.logaddexp(total_lse, lse, out=total_lse)
@@ -177,6 +181,12 @@ class _Sum:
     def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
         self._like, self._dtype = like, dtype
         self._total: Tensor | None = None
+
+    def at(self, rows: range) -> Tensor | None:
+        """Where a kernel may add the part for these rows. None if that part will become the sum."""
+        if self._total is None and len(rows) == self._like.shape[1]:
+            return None
+        return self.result()[:, _slice(rows)]
 
     def add(self, pieces: Sequence[range], part: Tensor) -> None:
         """`part` holds these ranges of rows, end to end."""
