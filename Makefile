@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet
 OLDEST := .venv/oldest-transformers
 KERNELS := $(shell find src -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: demo test test-oldest lint format wheel guide guide-serve guide-check guide-data
+.PHONY: demo test test-oldest lint format wheel plots guide guide-serve guide-check guide-data
 
 demo: .venv/.installed
 	$(BIN)/attentile demo $(ARGS)
@@ -38,6 +38,9 @@ format: .venv/.installed-dev
 
 wheel: .venv/.installed-dev
 	$(BIN)/python -m build --wheel
+
+plots: .venv/.installed-dev
+	$(BIN)/python docs/benchmarks/plot.py
 
 guide: guide/node_modules/.installed
 	@command -v hugo >/dev/null || { echo "The guide needs Hugo: apt install hugo, or conda install -c conda-forge hugo"; exit 1; }

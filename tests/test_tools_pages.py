@@ -64,13 +64,14 @@ def test_a_training_plan_has_a_bar_for_each_way(visit):
     assert visit(plan.run("llama-3-8b", train=True, gpus=8).html()).locator(".bar").count() == 16
 
 
-def test_a_run_shows_a_roofline_and_lines(visit):
+def test_a_run_shows_a_roofline_lines_and_ratios(visit):
     pytest.importorskip("matplotlib")
     report = bench.run(shapes="1,32,2,16", dtypes="fp32", passes="forward", masks="full", rounds=1, device="cpu")
     report.speed["grid"][0].entries[1].name = MARKUP
     report.tables["lines"] = [Row(str(x), {"method": "a", "length": x, "ms": x / 10}) for x in (10, 100)]
     page = visit(report.html())
-    assert page.locator("h2").all_inner_texts()[:2] == ["Roofline in fp32", "lines: ms"]
+    assert page.locator("h2").all_inner_texts()[:3] == ["Roofline in fp32", "lines: ms", "grid: ratios"]
+    assert f"forward, over {MARKUP}" in page.locator("svg").nth(2).text_content()
     assert all(x in page.locator("svg").first.text_content() for x in ("roof", "attentile", MARKUP))
 
 

@@ -1,4 +1,4 @@
-"""The figures of a run's page: rooflines, and lines over the length."""
+"""The figures of a run's page: rooflines, lines over the length, and ratios."""
 
 import contextlib
 import io
@@ -64,6 +64,24 @@ def over_length(title: str, rows: Sequence[Row]) -> Iterator[Plot]:
             yield Plot(f"{title}: {name}", _inline(svg))
 
 
+def ratios(title: str, cells: Sequence[Cell]) -> Iterator[Plot]:
+    """The subject's rate over each rival's, with a row for each workload. Losses lie left of the line."""
+    labels = list(dict.fromkeys(x.label for x in cells))
+    points: Series = defaultdict(list)
+    for cell in cells:
+        for rival in cell.entries[1:]:
+            if ratio := cell.ratio(rival.name):
+                points[f"{cell.direction}, over {rival.name}"].append((ratio, labels.index(cell.label)))
+    if points:
+        with _figure(svg := io.StringIO(), 1 + 0.24 * len(labels)) as figure:
+            axes = figure.subplots(subplot_kw={"xlabel": f"{cells[0].entries[0].name}'s rate over the rival's"})
+            axes.axvline(1, color="#1a202c")
+            axes.set_yticks(range(len(labels)), labels)
+            axes.set_ylim(len(labels) - 0.5, -0.5)
+            _draw(axes, points, "none")
+        yield Plot(f"{title}: ratios", _inline(svg))
+
+
 def _draw(axes: Any, series: Series, line: str) -> None:
     """A series has the colour and the marker of its place, so empty ones count."""
     for index, ((name, points), marker) in enumerate(zip(series.items(), itertools.cycle("os^Dv<P"), strict=False)):
@@ -75,8 +93,7 @@ def _draw(axes: Any, series: Series, line: str) -> None:
 @contextlib.contextmanager
 def _chart(svg: io.StringIO, across: str, up: str) -> Iterator[Any]:
     """Logarithmic axes, which are written to `svg` at the end."""
-    with need("matplotlib", "plot").rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 11}):
-        figure = need("matplotlib.figure", "plot").Figure(figsize=(8, 4.4), layout="constrained")
+    with _figure(svg, 4.4) as figure:
         axes = figure.subplots(subplot_kw={"xscale": "log", "yscale": "log", "xlabel": across, "ylabel": up})
         yield axes
         for axis in (axes.xaxis, axes.yaxis):
@@ -86,7 +103,16 @@ def _chart(svg: io.StringIO, across: str, up: str) -> Iterator[Any]:
             )
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("")
-        axes.grid(color="#dde2ea")
+
+
+@contextlib.contextmanager
+def _figure(svg: io.StringIO, inches: float) -> Iterator[Any]:
+    """A figure of this height for one pair of axes, which is written to `svg` at the end."""
+    style = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 11}
+    with need("matplotlib", "plot").rc_context(style):
+        figure = need("matplotlib.figure", "plot").Figure(figsize=(8, inches), layout="constrained")
+        yield figure
+        figure.axes[0].grid(color="#dde2ea")
         figure.legend(loc="outside right upper", frameon=False)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 

@@ -52,6 +52,7 @@ class Report:
     def html(self) -> str:
         figures = list(plots.rooflines([cell for cells in self.speed.values() for cell in cells], self.machine.gpu))
         figures += [plot for title, rows in _sections(self.tables) for plot in plots.over_length(title, rows)]
+        figures += [plot for title, cells in _sections(self.speed) for plot in plots.ratios(title, cells)]
         document = self.document()
         lead = [*document.lead, *(f"FAILED: {line}" for line in self.failures)]
         return page.render("bench.html", document._replace(lead=lead), plots=figures)
