@@ -7,12 +7,13 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import paged_harness
 import pytest
 import torch
 import variant_oracle
-from harness import BF16, CPU, CPU_BF16, CPU_FP16, on
+from harness import BF16, CPU, CPU_BF16, CPU_FP16, assert_identical, on
 from test_cpu import every_helper
 from variant_oracle import normal
 
@@ -79,8 +80,9 @@ def test_each_instruction_set_of_this_processor(target, isa, monkeypatch):
 
 
 @x86_only
-def test_avx512_builds(each_compiler):
-    kernel = spec.Spec("backward", BF16, spec.AVX512_BF16, hooked=True)
+@pytest.mark.parametrize("isa", [spec.AVX512_BF16, spec.AMX], ids=lambda isa: isa.name)
+def test_avx512_builds(each_compiler, isa):
+    kernel = spec.Spec("backward", BF16, isa, hooked=True)
     assert cxx.find(kernel.isa.flags, kernel.isa.probe).build(kernel.name, kernel.source())
 
 
@@ -99,6 +101,7 @@ INSTRUCTIONS = {
     "vpermw": "if (Vec old = words; i == 0) for (int j = 0; j < 32; ++j) half(words, j) = half(old, half(order, j))",
     "vdpbf16ps": "for (int j = 2 * i + 1; j >= 2 * i; --j) sum[i] += to_fp32(half(a, j)) * to_fp32(half(b, j))",
 }
+AMX_MODEL = Path(__file__).with_name("amx_model.hpp").read_text()
 BF16_HELPERS = """
 #define half(words, j) ((unsigned short*)&words)[j]
 static int to_bf16(float x) { unsigned u = *(int*)&x; return x != x ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16; }
@@ -107,20 +110,64 @@ static float from_fp16(unsigned h) { unsigned u = h >> 15 << 31 | (h & 0x7fff) <
 """
 
 
-@x86_only
-@on(CPU_BF16)
-def test_the_paired_layout_with_its_instructions_modelled(target, monkeypatch):
+def call_to_the_amx_model(statement):
+    """An assembly statement as a call, with the operands that its text names, in that order."""
+    name, text, values = statement[1], statement[2], re.findall(r'"(\w)"\((\w+)\)', statement[3])
+    assert name in ("tilezero", "tdpbf16ps") or '"memory"' in statement[3]
+    operands = [f"&{value}" if constraint == "m" else value for constraint, value in values]
+    text = re.sub(r"\((%\d),(%\d),(\d)\)", r"\1, \2 * \3", text)  # base, index and scale
+    return f"model::{name}({re.sub(r'%(?:%tmm%c)?(.)', lambda x: operands[int(x[1])], text)});"
+
+
+def with_instructions_modelled(source):
     def model(statement):
         body = INSTRUCTIONS.get(statement[1], "")  # the rest are NEON's, and are not compiled
         return f"for (int i = 0; i < {16 if body else 0}; ++i) {body};"
 
+    source = re.sub(r'asm volatile\("(\w*tile\w+|tdp\w+)(.*?)"(.*?)\);', call_to_the_amx_model, source)
+    return AMX_MODEL + BF16_HELPERS + re.sub(r'asm\("(\w*).*\);', model, source)
+
+
+def use_a_model(monkeypatch, isa):
     source = spec.Spec.source
-    monkeypatch.setattr(
-        spec.Spec, "source", lambda *args: BF16_HELPERS + re.sub(r'asm\("(\w*).*\);', model, source(*args))
-    )
-    use(monkeypatch, dataclasses.replace(spec.AVX512_BF16, flags=("-D__AVX512F__", "-O0", "-w"), probe=""))
+    monkeypatch.setattr(spec.Spec, "source", lambda *args: with_instructions_modelled(source(*args)))
+    use(monkeypatch, dataclasses.replace(isa, flags=("-D__AVX512F__", "-O0", "-w"), probe=""))
+
+
+@x86_only
+@on(CPU_BF16)
+@pytest.mark.parametrize("isa", [spec.AVX512_BF16, spec.AMX], ids=lambda isa: isa.name)
+def test_the_paired_layout_with_its_instructions_modelled(target, isa, monkeypatch):
+    use_a_model(monkeypatch, isa)
     check(target)
     check_variants(target)
+
+
+@x86_only
+@pytest.mark.parametrize("refusing", [None, "system", "compiler"])
+def test_amx_gives_way_to_the_dot_product_if_it_is_refused(monkeypatch, refusing):
+    def find(flags, instruction):
+        if refusing == "compiler" and "tmm" in instruction:
+            raise cxx.NoCompilerError
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: refusing != "system")
+    monkeypatch.setattr(cxx, "find", find)
+    assert spec.toolchain.__wrapped__().isa is (spec.AVX512_BF16 if refusing else spec.AMX)
+
+
+@pytest.mark.skipif(spec.AMX not in spec.supported_isas(), reason="needs AMX")
+@on(CPU_BF16)
+def test_amx_is_shared_with_torch(target):
+    case, x = target.dense(300, causal=True), normal(target, 200, 200, dtype=BF16)
+
+    def theirs():  # which give the registers other shapes, on the same threads
+        return x @ x, torch.nn.functional.scaled_dot_product_attention(*[case.q[:, :75].transpose(1, 2)] * 3)
+
+    before, ours = theirs(), target.check(case, deterministic=True)
+    assert all(map(torch.equal, theirs(), before))
+    assert_identical(target.run(case, deterministic=True), ours)
 
 
 BASE = 1 << 36

@@ -32,6 +32,7 @@ class Isa:
     lanes: int  # fp32 numbers to a register
     vectors: int  # registers across a tile; a product holds four rows of them, one more for loads, and a broadcast
     bf16_dot: bool = False
+    amx: bool = False  # whether bf16 products run on the matrix unit
     probe: str = ""  # an instruction that an old assembler would refuse
 
     @property
@@ -50,6 +51,8 @@ AVX512_BF16 = Isa(
     bf16_dot=True,
     probe="vdpbf16ps %zmm0, %zmm0, %zmm0",
 )
+# Its instructions are assembly, so it needs no flag.
+AMX = dataclasses.replace(AVX512_BF16, name="AVX-512 with AMX", amx=True, probe="tdpbf16ps %tmm2, %tmm1, %tmm0")
 NEON = Isa("NEON", (), lanes=4, vectors=4)
 
 
@@ -60,7 +63,10 @@ def supported_isas() -> list[Isa]:
         return [NEON]
     capability = torch.backends.cpu.get_cpu_capability() if machine in ("x86_64", "amd64") else None
     if capability == "AVX512":
-        return [AVX512_BF16, AVX512, AVX2] if torch.cpu._is_avx512_bf16_supported() else [AVX512, AVX2]
+        if not torch.cpu._is_avx512_bf16_supported():
+            return [AVX512, AVX2]
+        # Linux kills a process that uses AMX unasked. This asks, by arch_prctl(ARCH_REQ_XCOMP_PERM), for all threads.
+        return [AMX, AVX512_BF16, AVX512, AVX2] if torch.cpu._init_amx() else [AVX512_BF16, AVX512, AVX2]
     return [AVX2] if capability == "AVX2" else []
 
 
@@ -90,7 +96,8 @@ class Spec:
 
     def source(self, file: str | None = None, printed: str = "") -> str:
         paired = self.isa.bf16_dot and self.dtype == torch.bfloat16
-        flags = {"Paired": paired, "Hooked": self.hooked, "Fp8": self.fp8, "Intel": self.intel}
+        amx = paired and self.isa.amx and self.kind != "decode"  # whose few rows would not fill its registers
+        flags = {"Paired": paired, "Amx": amx, "Hooked": self.hooked, "Fp8": self.fp8, "Intel": self.intel}
         constants = (
             f"enum class Type {{ {', '.join(TYPES.values())} }};",
             f"constexpr Type kType = Type::{TYPES[self.dtype]};",

@@ -40,7 +40,7 @@ class Backward {
     few_queries_ = arena.take(kFewRows * few_.padded);
     k_ = arena.take(kBlock * qk_.word_pitch);
     v_ = arena.take(kBlock * vo_.word_pitch);
-    k_across_ = kPaired ? arena.take(kBlock / 2 * qk_.pitch) : k_;
+    k_columns_ = {kPaired ? arena.take(kBlock / 2 * qk_.pitch) : k_, qk_, arena};
     dk_ = arena.take(kBlock * qk_.pitch);
     dv_ = arena.take(kBlock * vo_.pitch);
     p_ = arena.take(kBlock * kTile);
@@ -148,7 +148,7 @@ class Backward {
   NOINLINE void pack(const Stream& stream, i64 block, Range blocks, int tiles) {
     BlockRows keys(call_, call_.k, stream, block);
     if (kPaired) pack_along(k_, keys, qk_);
-    pack_across(k_across_, keys, qk_);
+    k_columns_.pack(keys, qk_);
     pack_along(v_, {call_, call_.v, stream, block}, vo_);
     ahead_.clear();
     call_.dk.announce(ahead_, stream, block, qk_);
@@ -179,7 +179,7 @@ class Backward {
     auto exponent = [&](Vec s, int v) INLINED { return (rounded(s * scale) - tile.lse[v]) * kLog2e; };
     auto keep = [&](int key, int v, Vec s)
                     INLINED { store(p + key * kTile + v * kLanes, kHooked ? s : exponent(s, v)); };
-    if (kWidth * kLanes <= kFewRows && stream.rows <= kFewRows) {
+    if (kWidth * kLanes <= round_up(kFewRows, kWidthUnit * kLanes) && stream.rows <= kFewRows) {
       multiply_as_decode_did(stream, tile, slice);
       for (int key = slice.begin; key < slice.end; ++key) {
         for (int v = 0; v < kWidth; ++v)
@@ -271,8 +271,8 @@ class Backward {
   template <int kWidth>
   INLINE void add_to_queries(const State& tile, Slice slice) {
     int first = slice.begin / kPerWord, steps = slice.end / kPerWord - first;
-    product<kWidth>({k_across_ + first * qk_.pitch, 1, qk_.pitch}, {ds_across_ + first * kTile, kTile}, 0,
-                    round_up(qk_.dim, kRowUnit), steps, ahead_, AddTo{tile.dq, kTile});
+    product<kWidth>(k_columns_.from(first, qk_), {ds_across_ + first * kTile, kTile}, 0, round_up(qk_.dim, kRowUnit),
+                    steps, ahead_, AddTo{tile.dq, kTile});
   }
 
   // sums (keys, dim) += weights (keys, queries) * rows (queries, dim). Here lanes run along the head dim.
@@ -300,12 +300,12 @@ class Backward {
   const InPlace few_;
   float* few_queries_;          // (kFewRows, few_.padded)
   float *k_, *v_;               // (kBlock, steps) words
-  float* k_across_;             // (kBlock / kPerWord, qk_.padded) words
   float *dk_, *dv_;             // (kBlock, padded): this chunk's part
   float* p_;                    // (kBlock, kTile)
   float *p_along_, *ds_along_;  // (kBlock, kTileWords) words
   float* ds_across_;            // (kBlock / kPerWord, kTile) words
   float* ds_;                   // (kBlock, kTile): before it is packed, where hooks can work on it
+  BlockColumns k_columns_;
   State* tiles_;
   Arena tile_arena_;
   Prefetcher<6 * kBlock> ahead_;  // this block's dK and dV, and the next one's K and V

@@ -22,7 +22,7 @@ class Forward {
   Forward(const Call& call, const Shared&, Arena& arena)
       : call_(call), qk_(call.dim), vo_(call.value_dim), hooks_(call, arena, call.chunk_tiles, call.longest_keys) {
     k_ = arena.take(kBlock * qk_.word_pitch);
-    v_ = arena.take(kBlock / kPerWord * vo_.pitch);
+    v_ = {arena.take(kBlock / kPerWord * vo_.pitch), vo_, arena};
     scores_ = arena.take(kBlock * kTile);
     tiles_ = arena.take<State>(call.chunk_tiles);
     q_floats_ = round_up(qk_.steps, kLanes) * kTile;
@@ -86,7 +86,7 @@ class Forward {
 
   NOINLINE void pack(const Stream& stream, i64 block, Range blocks, int tiles) {
     pack_along(k_, {call_, call_.k, stream, block}, qk_);
-    pack_across(v_, {call_, call_.v, stream, block}, vo_);
+    v_.pack({call_, call_.v, stream, block}, vo_);
     ahead_.block.clear();
     if (block + 1 == blocks.end) return;
     ahead_.block.add({call_, call_.k, stream, block + 1}, qk_.dim);
@@ -199,8 +199,8 @@ class Forward {
   INLINE void add_values(const State& tile, Slice slice, const Vec (&carry)[kWidth]) {
     int first = slice.begin / kPerWord, steps = slice.end / kPerWord - first;
     float* out = tile.out;
-    product<kWidth>({v_ + first * vo_.pitch, 1, vo_.pitch}, {scores_ + first * kTile, kTile}, 0,
-                    round_up(vo_.dim, kRowUnit), steps, ahead_, [&](int d, int v, Vec sum, Vec next) INLINED {
+    product<kWidth>(v_.from(first, vo_), {scores_ + first * kTile, kTile}, 0, round_up(vo_.dim, kRowUnit), steps,
+                    ahead_, [&](int d, int v, Vec sum, Vec next) INLINED {
                       float* at = out + d * kTile + v * kLanes;
                       store(at, load(at) * carry[v] + sum);
                       store(at + kTile, load(at + kTile) * carry[v] + next);
@@ -221,8 +221,8 @@ class Forward {
   TaskHooks hooks_;
   float scale_;    // what remains to be applied to scores_
   float* k_;       // (kBlock, qk_.steps) words
-  float* v_;       // (kBlock / kPerWord, vo_.padded) words
   float* scores_;  // (kBlock, kTile)
+  BlockColumns v_;
   State* tiles_;
   i64 q_floats_;
   float *q_, *out_;  // shared out among tiles_

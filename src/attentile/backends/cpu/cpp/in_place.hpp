@@ -24,7 +24,8 @@ INLINE void read_stride(const char* from, Vec& a, Vec& b) {
 
 // A run of keys is read for all heads before the next, so that memory is passed over once and nearly in order.
 constexpr int kShortRun = 16;
-static_assert(kShortRun % kLanes == 0 && kShortRun % kRowUnit == 0 && kBlock % kShortRun == 0);
+constexpr int kUnrolledKeys = 8;
+static_assert(kShortRun % kLanes == 0 && kShortRun % kUnrolledKeys == 0 && kBlock % kShortRun == 0);
 
 // A block of K or V for one head, or for several that lie side by side. `rows` are the first head's.
 struct Strip : BlockRows {
@@ -231,8 +232,8 @@ class InPlace {
       }
     };
     i64 key = begin;
-    for (; key + kRowUnit <= end; key += kRowUnit) {
-      UNROLL for (int i = 0; i < kRowUnit; ++i) {
+    for (; key + kUnrolledKeys <= end; key += kUnrolledKeys) {
+      UNROLL for (int i = 0; i < kUnrolledKeys; ++i) {
         if (i % kKeysPerLine == 0) ahead.step<kStrideBytes>();
         add_key(key + i);
       }

@@ -4,12 +4,13 @@
 // would fight over a few cache sets.
 #pragma once
 #include "block_rows.hpp"
+#include "schedule.hpp"
 #include "tile.hpp"
 
 // How rows of `dim` numbers lie in scratch.
 struct Shape {
   int dim;
-  int padded;      // numbers to a row, with the zeros that fill its last vector
+  int padded;      // numbers to a row, with the zeros that fill its last vector and kRowUnit
   int pitch;       // floats between rows of `padded` words; the spare cache line spreads a column over the cache sets
   int steps;       // words to a row that is packed along itself
   int word_pitch;  // floats between such rows
@@ -18,7 +19,7 @@ struct Shape {
       : dim(dim),
         padded(round_up(dim, greater(kLanes, kRowUnit))),
         pitch(round_up(padded, 32) + 16),
-        steps(ceil_div(dim, kPerWord)),
+        steps(ceil_div(kAmx ? padded : dim, kPerWord)),
         word_pitch(round_up(steps, 32) + 16) {}
 };
 
@@ -99,7 +100,9 @@ NOINLINE inline void pack_along(float* to, const BlockRows& rows, Shape shape) {
     for (; column < direct; column += kColumns) {
       store(to + column / kPerWord, kPaired ? load((const float*)row.data + column / 2) : read_contiguous(row, column));
     }
-    for (; column < shape.dim; column += kLanes) store_along(to, column, read(row, column, shape.dim));
+    for (; column < (kAmx ? shape.padded : shape.dim); column += kLanes) {
+      store_along(to, column, read(row, column, shape.dim));
+    }
   }
   if (int spare = -rows.count & (kRowUnit - 1)) __builtin_memset(to, 0, spare * shape.word_pitch * sizeof(float));
 }
@@ -125,6 +128,27 @@ NOINLINE inline void pack_across(float* to, const BlockRows& rows, Shape shape) 
   }
 }
 
+// A block's transpose, as the left operand of a product that sums over keys. Broadcasts can read it from the block
+// packed across, but AMX needs it in a copy.
+struct BlockColumns {
+  static constexpr int kWords = kBlock / kPerWord;
+  float* across;      // (kWords, shape.padded) words
+  float* transposed;  // (shape.padded, kWords) words
+
+  BlockColumns() = default;
+  BlockColumns(float* across, Shape shape, Arena& arena)
+      : across(across), transposed(kAmx ? arena.take(shape.padded * kWords) : nullptr) {}
+
+  INLINE void pack(const BlockRows& rows, Shape shape) const {
+    pack_across(across, rows, shape);
+    if (kAmx)
+      transpose(transposed, kWords, across, shape.pitch, round_up(rows.count, kRowUnit) / kPerWord, shape.padded);
+  }
+  INLINE Left from(int step, Shape shape) const {
+    return kAmx ? Left{transposed + step, kWords, 1} : Left{across + step * shape.pitch, 1, shape.pitch};
+  }
+};
+
 // The rows that one vector of a tile stands for. Those that are left out read as zeros.
 struct VectorRows {
   Row rows[kLanes];
@@ -132,7 +156,7 @@ struct VectorRows {
 
   VectorRows(const Tensor& tensor, const Stream& stream, const Tile& tile, int vector, unsigned wanted = ~0u) {
     for (int lane = 0; lane < kLanes; ++lane) rows[lane] = tile.in(tensor, stream, vector * kLanes + lane);
-    present = wanted & ((1u << lesser(tile.rows - vector * kLanes, kLanes)) - 1);
+    present = wanted & ((1u << clamp(tile.rows - vector * kLanes, 0, kLanes)) - 1);
   }
 
   INLINE bool has(int lane) const { return present >> lane & 1; }

@@ -1,5 +1,6 @@
 // Spreads a call over torch's threads. A task is one chunk of a job, such as some of a stream's query rows.
 #pragma once
+#include "amx.hpp"
 #include "problem.hpp"
 
 // torch_parallel_for, of torch's stable C interface. Returns 0 on success.
@@ -64,6 +65,7 @@ class Launch {
   // It stops only when every task is claimed, so the call completes however few threads torch gives it.
   NOINLINE void work(i64 number) {
     [[maybe_unused]] FlushDenormals flush;
+    amx::Registers registers;
     Arena arena{scratch_ + number * scratch_bytes_};
     Worker worker(call_, shared_, arena);
     auto claim = [&] { return __atomic_fetch_add(&untouched_, 1, __ATOMIC_RELAXED); };

@@ -1,4 +1,4 @@
-// Vectors, and the few operations that differ between instruction sets. All assembly is in this file.
+// Vectors, and the few operations that differ between instruction sets. All assembly but AMX's is in this file.
 #pragma once
 #include "spec.hpp"
 

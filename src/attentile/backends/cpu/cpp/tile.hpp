@@ -27,7 +27,7 @@ struct Tile {
 
   void place(const Stream& stream, Range range) {
     rows = range.end - range.begin;
-    vectors = ceil_div(rows, kLanes);
+    vectors = round_up(ceil_div(rows, kLanes), kWidthUnit);
     first_query = range.begin / stream.group;
     int offset = 0, member = range.begin % stream.group;
     for (int lane = 0; lane < vectors * kLanes; ++lane) {
