@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -15,13 +16,17 @@ from attentile.tools.bench.steps import Step
 from attentile.tools.errors import ToolError
 from attentile.tools.workload import Workload
 
-_TURNS = 1 << 23  # some 20 ms
-
 # One block of assembly, since a compiler may keep an array of sums in memory, or fold the loop.
 _SOURCE = """
+alignas(64) static const struct {{
+  unsigned char palette[16] = {{1}};
+  unsigned short row_bytes[16] = {{64, 64, 64, 64, 64, 64, 64, 64}};
+  unsigned char rows[16] = {{16, 16, 16, 16, 16, 16, 16, 16}};
+}} amx_registers;
+
 extern "C" __attribute__((visibility("default"))) void spin(long begin, long end, void*) {{
   long turns = (end - begin) * {turns};
-  if (turns) asm volatile("{code}" : "+r"(turns) : : "cc", {clobbered});
+  if (turns) asm volatile("{code}" : "+r"(turns) : "m"(amx_registers) : {clobbered});
 }}
 """
 
@@ -37,25 +42,41 @@ def _measure(workload: Workload, settings: Settings, device: torch.device) -> It
     return contest.run(field, ("forward",), device, settings.rounds, settings.backend, yardsticks=peak)
 
 
+class _Loop(NamedTuple):
+    """Independent chains of one multiply-add. Operand 0 counts the turns down."""
+
+    lines: list[str]
+    clobbered: list[str]
+    turns: int  # to some 20 ms
+    operations: int  # in a turn
+
+
+def _loop(isa: spec.Isa, dtype: str) -> _Loop:
+    """Of the widest multiply-add that the back end uses for this type."""
+    paired = isa.bf16_dot and dtype == "bf16"
+    if isa is spec.NEON:
+        clear = [f"movi v{x}.4s, #0" for x in range(26)]
+        turn = [*(f"fmla v{x}.4s, v24.4s, v25.4s" for x in range(24)), "subs %0, %0, #1", "b.ne 1b"]
+        return _Loop([*clear, "1:", *turn], [f"v{x}" for x in range(26)], 1 << 23, 24 * isa.lanes * 2)
+    if paired and isa.amx:  # configuring the registers clears them
+        turn = [f"tdpbf16ps %%tmm7, %%tmm6, %%tmm{x}" for x in range(6)]
+        return _Loop(["ldtilecfg %1", "1:", *turn, "dec %0", "jnz 1b", "tilerelease"], [], 1 << 19, 6 * 16 * 16 * 64)
+    r, chains = ("%%zmm", 24) if isa.lanes == 16 else ("%%ymm", 14)
+    clear = [f"vxorps {r}{x}, {r}{x}, {r}{x}" for x in range(chains + 2)]
+    turn = [f"{'vdpbf16ps' if paired else 'vfmadd231ps'} {r}{chains}, {r}{chains + 1}, {r}{x}" for x in range(chains)]
+    lines, clobbered = [*clear, "1:", *turn, "dec %0", "jnz 1b", "vzeroupper"], [f"xmm{x}" for x in range(chains + 2)]
+    return _Loop(lines, clobbered, 1 << 23, chains * isa.lanes * (4 if paired else 2))
+
+
 def _probe(dtype: str) -> contest.Runner:
-    """Independent chains of the widest multiply-add that the back end uses for this type, on torch's threads."""
+    """The loop, on torch's threads."""
     toolchain = spec.toolchain()
     if isinstance(toolchain, str):
         raise ToolError(toolchain)
-    isa = toolchain.isa
-    paired = isa.bf16_dot and dtype == "bf16"
-    if isa is spec.NEON:
-        chains, clobbered = 24, [f"v{x}" for x in range(26)]
-        clear = [f"movi v{x}.4s, #0" for x in range(26)]
-        loop = [*(f"fmla v{x}.4s, v24.4s, v25.4s" for x in range(chains)), "subs %0, %0, #1", "b.ne 1b"]
-    else:
-        r, chains = ("%%zmm", 24) if isa.lanes == 16 else ("%%ymm", 14)
-        clobbered = [f"xmm{x}" for x in range(chains + 2)]
-        clear = [f"vxorps {r}{x}, {r}{x}, {r}{x}" for x in range(chains + 2)]
-        operation = f"{'vdpbf16ps' if paired else 'vfmadd231ps'} {r}{chains}, {r}{chains + 1}"
-        loop = [*(f"{operation}, {r}{x}" for x in range(chains)), "dec %0", "jnz 1b", "vzeroupper"]
-    code, names = "\\n".join([*clear, "1:", *loop]), ", ".join(f'"{x}"' for x in clobbered)
-    spin = cxx.load(toolchain.compiler.build("peak", _SOURCE.format(turns=_TURNS, code=code, clobbered=names))).spin
+    loop = _loop(toolchain.isa, dtype)
+    names = ", ".join(f'"{x}"' for x in ("cc", *loop.clobbered))
+    source = _SOURCE.format(turns=loop.turns, code="\\n".join(loop.lines), clobbered=names)
+    spin = cxx.load(toolchain.compiler.build("peak", source)).spin
     signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
     threads, parallel_for = torch.get_num_threads(), signature(pool.parallel_for().value or 0)
     call = functools.partial(parallel_for, 0, threads, 1, ctypes.cast(spin, ctypes.c_void_p), None)
@@ -65,6 +86,4 @@ def _probe(dtype: str) -> contest.Runner:
             raise ToolError("torch's thread pool could not run the loop")
         return 0.0
 
-    return contest.Runner(
-        "FMA peak", lambda: call, check, threads * _TURNS * chains * isa.lanes * (4 if paired else 2), 0
-    )
+    return contest.Runner("FMA peak", lambda: call, check, threads * loop.turns * loop.operations, 0)
