@@ -274,38 +274,28 @@ _attention_backward_op = torch.library.custom_op(
 _attention_backward_op.register_fake(_fake_gradients)
 
 
-def _join_paged(
-    table: Tensor, k_scale: Tensor | None, v_scale: Tensor | None, *operands: Any
-) -> tuple[Problem, str | None]:
-    problem, backend = _join(*_from_operands(operands))
-    problem.page_table, problem.k_scale, problem.v_scale = table, k_scale, v_scale
-    return problem, backend
+def _forward_only_op(name: str, *extras: str) -> Callable[..., Any]:
+    """An operator without derivatives. `extras` declare its first arguments, which are further fields of Problem."""
+    fields = [x.split()[1] for x in extras]
+
+    def join(operands: tuple[Any, ...]) -> tuple[Problem, str | None]:
+        problem, backend = _join(*_from_operands(operands[len(fields) :]))
+        for field, value in zip(fields, operands, strict=False):
+            setattr(problem, field, value)
+        return problem, backend
+
+    op = torch.library.custom_op(
+        f"attentile::{name}",
+        lambda *operands: backends.forward(*join(operands)),
+        mutates_args=(),
+        schema=f"({', '.join(extras)}, {_PROBLEM}) -> (Tensor, Tensor)",
+    )
+    op.register_fake(lambda *operands: join(operands)[0].new_outputs())
+    return op
 
 
-_attention_paged_op = torch.library.custom_op(
-    "attentile::attention_paged",
-    lambda *operands: backends.forward(*_join_paged(*operands)),
-    mutates_args=(),
-    schema=f"(Tensor page_table, Tensor? k_scale, Tensor? v_scale, {_PROBLEM}) -> (Tensor, Tensor)",
-)
-_attention_paged_op.register_fake(lambda *operands: _join_paged(*operands)[0].new_outputs())
-
-
-def _join_fp8(
-    q_scale: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None, *operands: Any
-) -> tuple[Problem, str | None]:
-    problem, backend = _join(*_from_operands(operands))
-    problem.q_scale, problem.k_scale, problem.v_scale = q_scale, k_scale, v_scale
-    return problem, backend
-
-
-_attention_fp8_op = torch.library.custom_op(
-    "attentile::attention_fp8",
-    lambda *operands: backends.forward(*_join_fp8(*operands)),
-    mutates_args=(),
-    schema=f"(Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, {_PROBLEM}) -> (Tensor, Tensor)",
-)
-_attention_fp8_op.register_fake(lambda *operands: _join_fp8(*operands)[0].new_outputs())
+_attention_paged_op = _forward_only_op("attention_paged", "Tensor page_table", "Tensor? k_scale", "Tensor? v_scale")
+_attention_fp8_op = _forward_only_op("attention_fp8", "Tensor? q_scale", "Tensor? k_scale", "Tensor? v_scale")
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
