@@ -4,9 +4,10 @@ import dataclasses
 import math
 
 import oracle
+import pytest
 import torch
 import variant_oracle
-from harness import BF16, FP32, Target
+from harness import BF16, FP32, HOPPER, HOPPER_FP16, Target
 from oracle import Case, Results
 from paged_harness import FP8, bits
 from torch import Tensor
@@ -14,6 +15,27 @@ from torch import Tensor
 # The tensor cores keep about 14 bits of an FP8 product's sum, and cut off the rest at each of its terms.
 SCORE_SLACK = 2.0**-10  # of scale * |q| * |k|
 OUTPUT_SLACK = 2.0**-7  # of the output, which is also rounded to 16 bits
+
+ALL = slice(None)
+TILED = Target("tiled", "cpu", BF16)
+E4M3, QUANTISED, QUANTISED_FP16, WIDENED = (HOPPER, True), (HOPPER, False), (HOPPER_FP16, False), (TILED, True)
+
+
+def modes(*chosen: tuple[Target, bool]) -> pytest.MarkDecorator:
+    """Gives a test `target`, and `e4m3`, which is false for `precision="fp8"`."""
+    marks = {"cuda": [pytest.mark.gpu], "cpu": []}
+    each = [pytest.param(x, y, id=f"{x}-{'e4m3' if y else 'quantised'}", marks=marks[x.device]) for x, y in chosen]
+    return pytest.mark.parametrize(("target", "e4m3"), each, indirect=["target"])
+
+
+everywhere, on_hopper = modes(E4M3, QUANTISED, WIDENED), modes(E4M3, QUANTISED)
+with_fp16 = modes(E4M3, QUANTISED, QUANTISED_FP16, WIDENED)
+
+
+def embedded(x: torch.Tensor, index: tuple[slice, ...], shape: tuple[int, ...]) -> torch.Tensor:
+    """The same values, as a slice of a tensor that is otherwise NaN."""
+    view = torch.full(shape, -1, device=x.device).to(bits(x).dtype)[index]
+    return view.copy_(bits(x)).view(x.dtype)
 
 
 def in_e4m3(case: Case) -> tuple[Case, dict[str, Tensor]]:

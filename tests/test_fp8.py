@@ -10,29 +10,32 @@ import paged_harness
 import pytest
 import torch
 import variant_oracle
-from fp8_harness import OUTPUT_SLACK, assert_as_close, check, check_as_given, in_e4m3, prepare, rms, run, verify
-from harness import BF16, FP16, HOPPER, HOPPER_FP16, Target, on, same_bits
+from fp8_harness import (
+    ALL,
+    OUTPUT_SLACK,
+    QUANTISED,
+    QUANTISED_FP16,
+    TILED,
+    assert_as_close,
+    check,
+    check_as_given,
+    embedded,
+    everywhere,
+    in_e4m3,
+    modes,
+    on_hopper,
+    prepare,
+    rms,
+    run,
+    verify,
+    with_fp16,
+)
+from harness import BF16, FP16, HOPPER, HOPPER_FP16, on, same_bits
 from oracle import Case, Results
 from paged_harness import FP8, bits
 from variant_oracle import integers, normal
 
 import attentile
-from attentile import arguments, ops
-from attentile.compat import flash_attn_3 as fa3
-
-TILED = Target("tiled", "cpu", BF16)
-E4M3, QUANTISED, QUANTISED_FP16, WIDENED = (HOPPER, True), (HOPPER, False), (HOPPER_FP16, False), (TILED, True)
-
-
-def modes(*chosen: tuple[Target, bool]) -> pytest.MarkDecorator:
-    """Gives a test `target`, and `e4m3`, which is false for `precision="fp8"`."""
-    marks = {"cuda": [pytest.mark.gpu], "cpu": []}
-    each = [pytest.param(x, y, id=f"{x}-{'e4m3' if y else 'quantised'}", marks=marks[x.device]) for x, y in chosen]
-    return pytest.mark.parametrize(("target", "e4m3"), each, indirect=["target"])
-
-
-everywhere, on_hopper = modes(E4M3, QUANTISED, WIDENED), modes(E4M3, QUANTISED)
-with_fp16 = modes(E4M3, QUANTISED, QUANTISED_FP16, WIDENED)
 
 
 @everywhere
@@ -132,13 +135,6 @@ def test_nothing_to_attend(target, e4m3, lq, lk, batch):
     assert not out.any() and (lse == -math.inf).all()
 
 
-def embedded(x: torch.Tensor, index: tuple[slice, ...], shape: tuple[int, ...]) -> torch.Tensor:
-    """The same values, as a slice of a tensor that is otherwise NaN."""
-    view = torch.full(shape, -1, device=x.device).to(bits(x).dtype)[index]
-    return view.copy_(bits(x)).view(x.dtype)
-
-
-ALL = slice(None)
 VIEWS = {
     "heads first": lambda x: bits(x).transpose(1, 2).contiguous().transpose(1, 2).view(x.dtype),
     "dim first": lambda x: bits(x).transpose(1, 3).contiguous().transpose(1, 3).view(x.dtype),
@@ -445,131 +441,3 @@ def test_fp8_calls_are_not_taken_for_plain_ones(target):
     assert not same_bits(first[0], first[1]) and all(x.dtype == BF16 for x in first)
     for _ in range(3):
         assert all(map(same_bits, each(), first))
-
-
-@everywhere
-def test_autocast(target, e4m3):
-    """It leaves e4m3 alone, and gives `precision="fp8"` the 16 bits that it needs."""
-    case, options = prepare(target.dense(150), e4m3)
-    inputs = [x if e4m3 else x.float() for x in (case.q, case.k, case.v)]
-    with torch.autocast(target.device, FP16 if e4m3 else BF16):
-        results = Results(*target.call(case, *inputs, **options))
-    harness.assert_identical(results, run(target, case, **options))
-
-
-@everywhere
-@pytest.mark.parametrize("packed", [False, True])
-def test_compile(target, e4m3, packed):
-    torch.compiler.reset()
-    backend = "inductor" if target.device == "cuda" and not packed else "aot_eager"
-    compiled = torch.compile(target.call, fullgraph=True, backend=backend, dynamic=packed)
-    for length in 150, 210:
-        case = target.packed([length, 40], causal=True) if packed else target.dense(150, causal=True, seed=length)
-        case, options = prepare(case, e4m3)
-        options |= {"v_scale": 0.03} if e4m3 else {}
-        harness.assert_identical(
-            Results(*compiled(case, case.q, case.k, case.v, **options)), run(target, case, **options)
-        )
-
-
-@everywhere
-def test_opcheck(target, e4m3):
-    case, options = prepare(target.dense(150, dim=128), e4m3)
-    inputs = [x.requires_grad_(not e4m3) for x in (case.q, case.k, case.v)]
-    problem = arguments.dense(*inputs, True, None, None, True, fp8=True)
-    problem.quantize = not e4m3
-    operands = ops._operands(*ops._split(problem, target.backend))
-    if e4m3:  # "test_schema" cannot compare FP8 tensors
-        checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
-        scales = options["q_scale"], None, options["v_scale"][0].expand(2, 2)
-        torch.library.opcheck(torch.ops.attentile.attention_fp8.default, (*scales, *operands), test_utils=checks)
-    else:
-        torch.library.opcheck(torch.ops.attentile.attention.default, operands)
-
-
-@on_hopper
-def test_cuda_graphs_follow_new_values_and_lengths(target, e4m3):
-    case, options = prepare(target.packed([200, 70, 130], dim=128, causal=True), e4m3)
-    options |= {"v_scale": 0.03} if e4m3 else {}
-    run(target, case, **options)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = Results(*target.call(case, case.q, case.k, case.v, **options))
-    other = prepare(target.packed([1, 260, 100], tail=39, dim=128, seed=1), e4m3)[0]
-    for name in "q", "k", "v", "cu_q":
-        bits(getattr(case, name)).copy_(bits(getattr(other, name)))
-    if e4m3:
-        options["k_scale"].mul_(-0.7)
-    graph.replay()
-    harness.assert_identical(captured, check_as_given(target, case, **options))
-
-
-@on_hopper
-def test_a_call_does_not_wait_for_the_gpu(target, e4m3):
-    case, options = prepare(target.packed([200, 70], dim=128), e4m3)
-    options |= {"v_scale": 0.03} if e4m3 else {}
-    expected = run(target, case, **options)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results = Results(*target.call(case, case.q, case.k, case.v, **options))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    harness.assert_identical(results, expected)
-
-
-def descales(scales: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name.replace("scale", "descale"): x for name, x in scales.items()}
-
-
-@on(HOPPER, TILED)
-@pytest.mark.filterwarnings("ignore:attentile is using its slow")
-@pytest.mark.parametrize("function", ["dense", "qkvpacked", "varlen", "private"])
-def test_flash_attn_3(target, function):
-    shape = {"heads": 4, "kv_heads": 2, "dim": 128, "causal": True}
-    case, scales = in_e4m3(target.packed([200, 70], **shape) if function == "varlen" else target.dense(200, **shape))
-    qkv, options = (case.q, case.k, case.v), {"causal": True, **descales(scales)}
-    if function == "dense":
-        results = fa3.flash_attn_func(*qkv, return_attn_probs=True, **options)
-    elif function == "qkvpacked":
-        joined = torch.cat(list(map(bits, qkv)), 2).view(FP8)
-        results = fa3.flash_attn_qkvpacked_func(joined, num_heads_q=4, return_attn_probs=True, **options)
-    elif function == "varlen":
-        results = fa3.flash_attn_varlen_func(*qkv, case.cu_q, case.cu_q, 200, 200, return_attn_probs=True, **options)
-    else:
-        results = fa3.flash_attn_interface._flash_attn_forward(*qkv, **options)[:2]
-    harness.assert_identical(Results(*results), check_as_given(target, case, **scales))
-
-
-@on(HOPPER, TILED)
-@pytest.mark.filterwarnings("ignore:attentile is using its slow")
-def test_flash_attn_3_reads_only_the_rows_in_use(target):
-    skips, ends, queries = [0, 37, 130], [300, 200, 131], [150, 20, 140]
-    case = target.dense(150, 300, batch=3, dim=128, causal=True)
-    for b in range(3):
-        case.q[b, queries[b] :] = torch.nan
-        for x in case.k, case.v:
-            x[b, : skips[b]], x[b, ends[b] :] = torch.nan, torch.nan
-    case, scales = in_e4m3(case)
-    layout = {"seqused_q": target.index(queries), "seqused_k": target.index(ends), "leftpad_k": target.index(skips)}
-    forward = fa3.flash_attn_interface._flash_attn_forward
-    out, lse, *_ = forward(case.q, case.k, case.v, causal=True, **layout, **descales(scales))
-
-    def packed(x, starts, stops):
-        return torch.cat([bits(x)[b, starts[b] : stops[b]] for b in range(3)]).view(x.dtype)
-
-    q, used_out, used_lse = (packed(x, [0] * 3, queries) for x in (case.q, out, lse.mT.contiguous()))
-    cu_q, cu_k = target.offsets(queries), target.offsets([y - x for x, y in zip(skips, ends, strict=True)])
-    used = Case(q, packed(case.k, skips, ends), packed(case.v, skips, ends), causal=True, cu_q=cu_q, cu_k=cu_k)
-    verify(target, Results(used_out, used_lse.T), used, **scales)
-    assert not out[1, 20:].any() and (lse[1, :, 20:] == -math.inf).all()
-
-
-@on(HOPPER, harness.CPU_BF16)
-def test_flash_attn_3_appends_to_a_cache(target):
-    case, scales = in_e4m3(target.dense(3, 140, dim=128, causal=True))
-    caches = [embedded(x[:, :137], (ALL, slice(137)), (2, 160, 2, 128)) for x in (case.k, case.v)]
-    caches = [x.as_strided((2, 160, 2, 128), x.stride()) for x in caches]
-    options = {"cache_seqlens": 137, "causal": True, "return_softmax_lse": True, **descales(scales)}
-    out, lse, *_ = fa3.flash_attn_with_kvcache(case.q, *caches, case.k[:, 137:], case.v[:, 137:], **options)
-    wide = fp8_harness.widened(case, **scales)
-    assert out.dtype == BF16
-    oracle.compare(Results(out, lse), oracle.attention(wide), (oracle.attention(wide, BF16),), BF16)
