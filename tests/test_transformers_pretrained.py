@@ -9,6 +9,7 @@ from attentile.tools.model_demo import TEXT
 
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+    "openai-community/gpt2": "AutoModelForCausalLM",
     "google-bert/bert-base-uncased": "AutoModelForMaskedLM",
     "google-t5/t5-small": "AutoModelForSeq2SeqLM",
     "openai/whisper-tiny": "AutoModelForSpeechSeq2Seq",
@@ -37,6 +38,7 @@ def batches(name, tokenizer):
         prompt = dict(transformers.WhisperFeatureExtractor()(sound, sampling_rate=16000, return_tensors="pt"))
         ids = tokenizer(texts[1], return_tensors="pt").input_ids
         return prompt | {"labels": ids}, prompt | {"language": "en"}, torch.ones_like(ids).bool()
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # gpt2 has none
     side = "left" if "SmolLM2" in name else "right"
     prompt = dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt"))
     real = prompt["attention_mask"].bool()
