@@ -66,8 +66,8 @@ def attention(  # type: ignore[misc]
             FlexAttention's `BlockMask`.
         score_mod: a function `score_mod(s, b, h, i, j)` or a `ScoreMod`; applied after `bias`.
         dropout_p: the chance that a probability is zeroed, drawn from PyTorch's generator for the device.
-        precision: "fp8" rounds 16-bit q, k and v to FP8 inside the call, which is faster and less exact. It needs a
-            Hopper GPU. Gradients pass straight through the rounding; there are no other derivatives.
+        precision: "fp8" rounds 16-bit q, k and v to FP8 inside the call, which is less exact, and faster for wide
+            heads. It needs a Hopper GPU. Gradients pass straight through the rounding; there are no other derivatives.
         q_scale, k_scale, v_scale: multiply q, k and v of float8_e4m3fn; a scalar, `(Hk,)` or `(B, Hk)`. Such inputs
             give a bfloat16 output, and have no gradients.
         deterministic: make gradients repeat bit for bit. Implied by `torch.use_deterministic_algorithms(True)`.
