@@ -11,13 +11,14 @@ from pathlib import Path
 
 import paged_harness
 import pytest
+import test_conformance_extremes as extremes
 import torch
 import variant_oracle
-from harness import BF16, CPU, CPU_BF16, CPU_FP16, assert_identical, on
+from harness import BF16, CPU, CPU_BF16, CPU_FP16, assert_identical, forward_only, on
 from test_cpu import every_helper
 from variant_oracle import normal
 
-from attentile.backends.cpu import spec
+from attentile.backends.cpu import plan, spec
 from attentile.jit import cxx
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
@@ -141,6 +142,28 @@ def test_the_paired_layout_with_its_instructions_modelled(target, isa, monkeypat
     use_a_model(monkeypatch, isa)
     check(target)
     check_variants(target)
+
+
+@x86_only
+@on(CPU_BF16)
+def test_the_frozen_shift_with_amx_modelled(target, monkeypatch):
+    """Each way out of it: scores that outgrow it, a shift too large to round, huge values, NaN, and the band."""
+    use_a_model(monkeypatch, spec.AMX)
+    key = torch.arange(extremes.KEYS)
+    for stairs in (key // 400, key // 130, (key == 333).long()):
+        case = extremes.with_levels(target, extremes.steps([0, 20, 30, 38, 45, 90, 300], stairs, rising=True))
+        case.v *= 2.0**60
+        target.check(forward_only(case), fp32_scores=True)
+    extremes.test_huge_values(target, rising=True)
+    extremes.test_equal_scores_of_1e10(target, 1e10)
+    extremes.test_nan_in_every_key(target)
+
+    case = forward_only(target.dense(100, 900, batch=1, heads=1, kv_heads=1, dim=96, dim_v=40, window=(600, 0)))
+    whole = target.check(case)
+    monkeypatch.setattr(plan, "chunk_tiles", lambda *_: 1)  # the second task starts at another block
+    assert_identical(target.run(case), whole)
+    case.k[0, 500, 0, 7] = torch.nan
+    assert target.run(case).out.isnan().all()
 
 
 @x86_only

@@ -32,7 +32,8 @@ def forward(toolchain: Toolchain, problem: Problem) -> tuple[Tensor, Tensor]:
     dtype = problem.q.dtype
     fp8 = problem.k.dtype != dtype
     if call.rows > FEW_ROWS:
-        packed = _FORWARD.pack(call.problem, *call.chunks(plan.FORWARD_CHUNK, backward=False), *results)
+        chunk = plan.AMX_FORWARD_CHUNK if toolchain.isa.amx else plan.FORWARD_CHUNK
+        packed = _FORWARD.pack(call.problem, *call.chunks(chunk, backward=False), *results)
         toolchain.kernel("forward", dtype, call.hooked, fp8)(packed, out)
     if call.few_rows:
         toolchain.kernel("decode", dtype, call.hooked, fp8)(_FORWARD.pack(call.problem, *call.splits(), *results), out)

@@ -16,6 +16,7 @@ _MOST_HEADS = 16  # KV heads to a decode task, whose queries and sums should sta
 # cache: the forward holds one copy of these numbers, and the backward two and a half.
 FORWARD_CHUNK = 1 << 17
 BACKWARD_CHUNK = 1 << 16
+AMX_FORWARD_CHUNK = 2 * FORWARD_CHUNK  # those processors have 2 MB
 
 
 @functools.lru_cache(256)

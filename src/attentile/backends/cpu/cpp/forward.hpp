@@ -3,6 +3,7 @@
 // Everything is held transposed, S^T = K Q^T and O^T += V^T P^T, so that lanes run along queries and the softmax needs
 // no reduction across lanes.
 #pragma once
+#include "frozen.hpp"
 #include "hooks.hpp"
 #include "normalise.hpp"
 #include "pack.hpp"
@@ -21,9 +22,10 @@ class Forward {
 
   Forward(const Call& call, const Shared&, Arena& arena)
       : call_(call), qk_(call.dim), vo_(call.value_dim), hooks_(call, arena, call.chunk_tiles, call.longest_keys) {
-    k_ = arena.take(kBlock * qk_.word_pitch);
-    v_ = {arena.take(kBlock / kPerWord * vo_.pitch), vo_, arena};
-    scores_ = arena.take(kBlock * kTile);
+    k_ = arena.take(kSpan * kBlock * qk_.word_pitch);
+    float* across = arena.take(kBlock / kPerWord * vo_.pitch);
+    for (BlockColumns& block : v_) block = {across, vo_, arena};
+    scores_ = arena.take(greater(kSpan / kPerWord, 1) * kBlock * kTile);
     tiles_ = arena.take<State>(call.chunk_tiles);
     q_floats_ = round_up(qk_.steps, kLanes) * kTile;
     q_ = arena.take(call.chunk_tiles * q_floats_);
@@ -39,13 +41,15 @@ class Forward {
     for (int t = 0; t < tiles; ++t) {
       place(stream, t, rows & Range{rows.begin + t * kTile, rows.begin + (t + 1) * kTile});
     }
-    for (i64 block = blocks.begin; (block = hooks_.first_needed({block, blocks.end})) < blocks.end; ++block) {
+    for (Range span = {0, blocks.begin}; !(span = span_from(span.end, blocks)).empty();) {
       bool packed = false;
       for (int t = 0; t < tiles; ++t) {
-        Slice slice = hooks_.select(stream, t, tiles_[t], block);
-        if (slice.empty()) continue;
-        if (!packed) pack(stream, block, blocks, tiles), packed = true;
-        visit(stream, tiles_[t], t + 1 < tiles ? &tiles_[t + 1] : nullptr, slice);
+        for (i64 block = span.begin; block < span.end; ++block) {
+          Slice slice = hooks_.select(stream, t, tiles_[t], block);
+          if (slice.empty()) continue;
+          if (!packed) pack(stream, span, blocks, tiles), packed = true;
+          block += visit(stream, tiles_[t], t + 1 < tiles ? &tiles_[t + 1] : nullptr, slice) - 1;
+        }
       }
     }
     for (int t = 0; t < tiles; ++t) {  // those that see no key, or whose last block a mask dropped
@@ -61,15 +65,15 @@ class Forward {
     Stage stage;
     float* q;             // (qk_.steps, kTile) words
     float* out;           // (vo_.padded, kTile): the sum of weight * value
-    Vec top[kVectors];    // the largest score so far, before scale_
+    Vec top[kVectors];    // the largest score so far, frozen blocks apart, before scale_
     Vec total[kVectors];  // the sum of weights, each exp(scale_ * (score - top))
   };
 
   struct Ahead {
-    Prefetcher<2 * kBlock> block;  // the next of K and V, over all the steps of this one
-    Prefetcher<2 * kTile> rows;    // this tile's of out and the next one's of q, within one step
+    Prefetcher<2 * kSpan * kBlock> span;  // the next of K and V, over all the steps of this one
+    Prefetcher<2 * kTile> rows;           // this tile's of out and the next one's of q, within one step
 
-    INLINE void advance() { rows.advance(), block.advance(); }
+    INLINE void advance() { rows.advance(), span.advance(); }
   };
 
   void place(const Stream& stream, int t, Range rows) {
@@ -84,26 +88,76 @@ class Forward {
   // Of the two products, in a step over a whole tile and block.
   int passes() const { return (kBlock + vo_.dim) / kPassRows; }
 
-  NOINLINE void pack(const Stream& stream, i64 block, Range blocks, int tiles) {
-    pack_along(k_, {call_, call_.k, stream, block}, qk_);
-    v_.pack({call_, call_.v, stream, block}, vo_);
-    ahead_.block.clear();
-    if (block + 1 == blocks.end) return;
-    ahead_.block.add({call_, call_.k, stream, block + 1}, qk_.dim);
-    ahead_.block.add({call_, call_.v, stream, block + 1}, vo_.dim);
-    ahead_.block.spread(tiles * passes());
+  // Spans end at fixed places, so that a row's result does not depend on its task.
+  Range span_from(i64 block, Range blocks) const {
+    const i64 first = hooks_.first_needed({block, blocks.end});
+    return {first, lesser(round_up(first + 1, kSpan), blocks.end)};
+  }
+  static int slot_of(Slice slice) { return (u64)slice.first_key / kBlock % kSpan; }
+  float* keys_at(int slot) const { return k_ + slot * kBlock * qk_.word_pitch; }
+
+  NOINLINE void pack(const Stream& stream, Range span, Range blocks, int tiles) {
+    moderate_ = 0;
+    for (i64 block = span.begin; block < span.end; ++block) {
+      const int slot = block % kSpan;
+      const BlockRows values(call_, call_.v, stream, block);
+      pack_along(keys_at(slot), {call_, call_.k, stream, block}, qk_);
+      v_[slot].pack(values, vo_);
+      if (kFreezes && values.count == kBlock) {
+        moderate_ |= are_moderate(v_[slot].across, kBlock / kPerWord, vo_.pitch, vo_.padded) << slot;
+      }
+    }
+    ahead_.span.clear();
+    for (i64 block = span.end; block < lesser(span.end + kSpan, blocks.end); ++block) {
+      ahead_.span.add({call_, call_.k, stream, block}, qk_.dim);
+      ahead_.span.add({call_, call_.v, stream, block}, vo_.dim);
+    }
+    ahead_.span.spread((span.end - span.begin) * tiles * passes());
   }
 
   // A tile begins at its first block and finishes at its last, so that a step can fetch the rows that those touch.
-  NOINLINE void visit(const Stream& stream, State& tile, const State* next, Slice slice) {
-    const bool last = slice.first_key + kBlock >= tile.kept_by_any.end;
+  // Returns how many blocks it took.
+  NOINLINE int visit(const Stream& stream, State& tile, const State* next, Slice slice) {
+    int blocks = freezable(tile, slice);
+    const auto is_last = [&] { return slice.first_key + greater(blocks, 1) * kBlock >= tile.kept_by_any.end; };
     if (tile.stage == Stage::placed) begin(stream, tile);
     ahead_.rows.clear();
-    if (last) ahead_.rows.add(call_.out, stream, tile, vo_.dim);
+    if (is_last()) ahead_.rows.add(call_.out, stream, tile, vo_.dim);
     if (next && next->stage == Stage::placed) ahead_.rows.add(call_.q, stream, *next, qk_.dim);
     ahead_.rows.spread(passes());
-    with_width(tile.vectors, [&](auto width) { step(width, stream, tile, slice); });
-    if (last) finish(stream, tile);
+    with_width(tile.vectors, [&](auto width) {
+      if (blocks == 0 || !frozen_step(width, tile, slot_of(slice), blocks))
+        step(width, stream, tile, slice), blocks = 1;
+    });
+    if (is_last()) finish(stream, tile);
+    return blocks;
+  }
+
+  // How many blocks, from this slice's on, may run frozen.
+  int freezable(const State& tile, Slice slice) const {
+    if (!kFreezes || tile.stage == Stage::placed || slice.first_key < tile.kept_by_all.begin) return 0;
+    return clamp((tile.kept_by_all.end - slice.first_key) / kBlock, 0, __builtin_ctz(~(moderate_ >> slot_of(slice))));
+  }
+
+  // Changes nothing and returns false if the scores have outgrown the shift.
+  template <int kWidth>
+  NOINLINE bool frozen_step(Width<kWidth>, State& tile, int slot, int blocks) {
+    if constexpr (kFreezes) {
+      Vec shift[kWidth], total[kWidth] = {};
+      Ints sound = ~Ints{};
+      UNROLL for (int v = 0; v < kWidth; ++v) {
+        shift[v] = tile.top[v] * (scale_ * kLog2e);
+        sound &= (shift[v] > -256.0f) & (shift[v] < 256.0f);  // or its rounding would show in the weights
+      }
+      if (lane_bits(~sound)) return false;
+      weigh_frozen({keys_at(slot), qk_.word_pitch}, {tile.q, kTile}, blocks * kBlock, qk_.steps, scale_ * kLog2e, shift,
+                   total, scores_, ahead_);
+      UNROLL for (int v = 0; v < kWidth; ++v) sound &= total[v] < kHeaviest;
+      if (lane_bits(~sound)) return false;
+      UNROLL for (int v = 0; v < kWidth; ++v) tile.total[v] += total[v];
+      add_frozen<kWidth>(v_ + slot, blocks, vo_, scores_, tile.out, ahead_);
+    }
+    return kFreezes;
   }
 
   NOINLINE void begin(const Stream& stream, State& tile) {
@@ -142,7 +196,8 @@ class Forward {
       store(scores + key * kTile + v * kLanes, s);
       top[v] = maximum(s, top[v]);  // passes over a NaN, which reaches the result through its own weight
     };
-    product<kWidth>({k_, qk_.word_pitch, 1}, {tile.q, kTile}, slice.begin, slice.end, qk_.steps, ahead_,
+    const Left keys = {keys_at(slot_of(slice)), qk_.word_pitch, 1};
+    product<kWidth>(keys, {tile.q, kTile}, slice.begin, slice.end, qk_.steps, ahead_,
                     [&](int key, int v, Vec s, Vec next) INLINED { keep(key, v, s), keep(key + 1, v, next); });
   }
 
@@ -199,8 +254,9 @@ class Forward {
   INLINE void add_values(const State& tile, Slice slice, const Vec (&carry)[kWidth]) {
     int first = slice.begin / kPerWord, steps = slice.end / kPerWord - first;
     float* out = tile.out;
-    product<kWidth>(v_.from(first, vo_), {scores_ + first * kTile, kTile}, 0, round_up(vo_.dim, kRowUnit), steps,
-                    ahead_, [&](int d, int v, Vec sum, Vec next) INLINED {
+    const Left values = v_[slot_of(slice)].from(first, vo_);
+    product<kWidth>(values, {scores_ + first * kTile, kTile}, 0, round_up(vo_.dim, kRowUnit), steps, ahead_,
+                    [&](int d, int v, Vec sum, Vec next) INLINED {
                       float* at = out + d * kTile + v * kLanes;
                       store(at, load(at) * carry[v] + sum);
                       store(at + kTile, load(at + kTile) * carry[v] + next);
@@ -220,9 +276,10 @@ class Forward {
   const Shape qk_, vo_;
   TaskHooks hooks_;
   float scale_;    // what remains to be applied to scores_
-  float* k_;       // (kBlock, qk_.steps) words
-  float* scores_;  // (kBlock, kTile)
-  BlockColumns v_;
+  float* k_;       // (kSpan * kBlock, qk_.steps) words
+  float* scores_;  // (kBlock, kTile), or a frozen span's weights
+  BlockColumns v_[kSpan];
+  unsigned moderate_;  // a bit for each of them that may be weighed frozen
   State* tiles_;
   i64 q_floats_;
   float *q_, *out_;  // shared out among tiles_

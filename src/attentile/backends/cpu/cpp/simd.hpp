@@ -279,6 +279,12 @@ INLINE Vec pair(Vec a, Vec b) {
   return words;
 }
 
+// The same in fewer cycles, for numbers that are not NaN. Ties round away from zero.
+INLINE Vec pair_finite(Vec a, Vec b) {
+  Bits low = ((Bits)a + 0x8000) >> 16, high = (Bits)b + 0x8000;
+  return (Vec)((high & 0xffff0000) | low);
+}
+
 INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 #if defined(__x86_64__)
   if constexpr (kPaired) {
