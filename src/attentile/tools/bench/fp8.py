@@ -91,7 +91,7 @@ def _race(workload: Workload, settings: Settings, device: torch.device) -> Itera
     runners = [runner("fp8", "fp8"), runner(workload.dtype, workload.dtype), runner("e4m3 inputs", "fp8")]
     entries = contest.race(runners, device, settings.rounds)
     yield contest.Cell(str(workload), "fp8", "forward", chosen, entries, workload=workload)
-    if entries[0].seconds and device.type == "cuda":
+    if entries[0].seconds:
         calls = max(round(_PROFILED_SECONDS / entries[0].seconds), 4)
         seconds = _sustained(timing.kernel_seconds(runners[0].prepare(), calls), calls)
         helpers = {f"{name} ms": seconds.get(name, 0.0) * 1e3 for name in _HELPERS}

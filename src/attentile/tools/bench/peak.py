@@ -14,19 +14,14 @@ from attentile.tools.bench import speed
 from attentile.tools.bench.settings import Settings
 from attentile.tools.bench.steps import Step
 from attentile.tools.errors import ToolError
-from attentile.tools.workload import Workload
+from attentile.tools.workload import DTYPES, Workload
 
 # One block of assembly, since a compiler may keep an array of sums in memory, or fold the loop.
 _SOURCE = """
-alignas(64) static const struct {{
-  unsigned char palette[16] = {{1}};
-  unsigned short row_bytes[16] = {{64, 64, 64, 64, 64, 64, 64, 64}};
-  unsigned char rows[16] = {{16, 16, 16, 16, 16, 16, 16, 16}};
-}} amx_registers;
-
-extern "C" __attribute__((visibility("default"))) void spin(long begin, long end, void*) {{
+EXPORT void spin(long begin, long end, void*) {{
+  amx::Registers registers;
   long turns = (end - begin) * {turns};
-  if (turns) asm volatile("{code}" : "+r"(turns) : "m"(amx_registers) : {clobbered});
+  if (turns) asm volatile("{code}" : "+r"(turns) : : {clobbered});
 }}
 """
 
@@ -60,7 +55,7 @@ def _loop(isa: spec.Isa, dtype: str) -> _Loop:
         return _Loop([*clear, "1:", *turn], [f"v{x}" for x in range(26)], 1 << 23, 24 * isa.lanes * 2)
     if paired and isa.amx:  # configuring the registers clears them
         turn = [f"tdpbf16ps %%tmm7, %%tmm6, %%tmm{x}" for x in range(6)]
-        return _Loop(["ldtilecfg %1", "1:", *turn, "dec %0", "jnz 1b", "tilerelease"], [], 1 << 19, 6 * 16 * 16 * 64)
+        return _Loop(["1:", *turn, "dec %0", "jnz 1b"], [], 1 << 19, 6 * 16 * 16 * 64)
     r, chains = ("%%zmm", 24) if isa.lanes == 16 else ("%%ymm", 14)
     clear = [f"vxorps {r}{x}, {r}{x}, {r}{x}" for x in range(chains + 2)]
     turn = [f"{'vdpbf16ps' if paired else 'vfmadd231ps'} {r}{chains}, {r}{chains + 1}, {r}{x}" for x in range(chains)]
@@ -75,7 +70,8 @@ def _probe(dtype: str) -> contest.Runner:
         raise ToolError(toolchain)
     loop = _loop(toolchain.isa, dtype)
     names = ", ".join(f'"{x}"' for x in ("cc", *loop.clobbered))
-    source = _SOURCE.format(turns=loop.turns, code="\\n".join(loop.lines), clobbered=names)
+    source = spec.Spec("forward", DTYPES[dtype], toolchain.isa).source("amx")
+    source += _SOURCE.format(turns=loop.turns, code="\\n".join(loop.lines), clobbered=names)
     spin = cxx.load(toolchain.compiler.build("peak", source)).spin
     signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
     threads, parallel_for = torch.get_num_threads(), signature(pool.parallel_for().value or 0)
