@@ -110,10 +110,11 @@ def turns(workload: Workload, settings: Settings, device: torch.device) -> Itera
         error = max(_error(workload, x, y) for x, y in zip(ours, expected, strict=True))
         whole, parts, unspared = [], [], []
         for _ in range(rounds):
-            whole.append(_seconds(one, device))
-            parts.append(run(which, usual)[1])
+            # As in `timing.race`, each side first runs unmeasured, which brings the clock to where it holds it.
+            whole.append(_second_of(functools.partial(_seconds, one, device)))
+            parts.append(_second_of(functools.partial(run, which, usual))[1])
             if which == "forward" and rounds > 2:
-                unspared.append(sum(run(which, crowded)[1]))
+                unspared.append(sum(_second_of(functools.partial(run, which, crowded))[1]))
         seconds, each = statistics.median(whole), [statistics.median(x) for x in zip(*parts, strict=True)]
         figures = {
             "error": error,
@@ -124,6 +125,11 @@ def turns(workload: Workload, settings: Settings, device: torch.device) -> Itera
             "sum / one call": sum(each) / seconds,
         }
         yield Row(f"{workload}, {which}", figures, f"{_RANKS} ranks in turn")
+
+
+def _second_of(call: Callable[[], ring.T]) -> ring.T:
+    call()
+    return call()
 
 
 def _two_processes(workload: Workload, settings: Settings) -> list[Row]:
