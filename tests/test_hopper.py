@@ -12,9 +12,16 @@ from variant_oracle import check, normal
 
 import attentile
 from attentile import arguments, backends
-from attentile.backends.hopper import specs
+from attentile.backends.hopper import backward_plan, specs
 
 pytestmark = on(HOPPER)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Fixes the answer of one of the backward's choices."""
+    monkeypatch.setattr(backward_plan, "plan", backward_plan.plan.__wrapped__)
+    return lambda name, answer: monkeypatch.setattr(specs, name, lambda *_: answer)
 
 
 def spans(first, second):
@@ -61,13 +68,41 @@ def test_ordered_sums_repeat_a_hundred_times(target, dim):
 
 
 @pytest.mark.parametrize(("dim", "dim_v"), [(40, 40), (96, 96), (128, 128), (184, 128), (256, 256)])
-def test_a_cleared_sum_of_dq(target, dim, dim_v, monkeypatch):
+@pytest.mark.parametrize(("name", "answer"), [("clears_dq", True), ("crowd", 2)], ids=["every-block", "some-blocks"])
+def test_a_cleared_sum_of_dq(target, dim, dim_v, name, answer, choose):
     """Long sequences sum dQ without tickets. Short ones reach every edge of that, such as rows that no tile meets."""
-    monkeypatch.setattr(specs, "clears_dq", lambda *_: True)
+    choose(name, answer)
     sizes = {"dim": dim, "dim_v": dim_v}
     target.check(target.dense(700, 333, causal=True, **sizes))
     target.check(target.dense(130, 900, window=(200, 10), kv_heads=4, **sizes))
     target.check(target.packed([1, 0, 300, 17, 200], [400, 50, 0, 129, 600], tail=21, **sizes))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_mask_leaves_some_blocks_crowded(target, dim, choose):
+    """Others get tickets, or meet no tile. Which ones differs by head and by sequence."""
+    choose("crowd", 3)
+
+    def mask(b, h, i, j):
+        return (j <= i) & (i - j < 60 + 170 * h + 90 * b) & (i // 128 != 3)
+
+    check(target, target.dense(777, dim=dim), {"mask": mask})
+    check(target, target.packed([500, 0, 17, 700], tail=21, dim=dim), {"mask": mask})
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(40, 64), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("cuts", [1, 3, 7])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["any-order", "ordered"])
+def test_tiles_that_divide_the_queries(target, dim, dim_v, cuts, deterministic, choose):
+    """Some get none, because of the band or because the sequence is short."""
+    choose("query_cuts", cuts)
+    sizes = {"dim": dim, "dim_v": dim_v}
+    for case in (
+        target.dense(1100, 77, kv_heads=4, **sizes),
+        target.dense(900, 600, causal=True, **sizes),
+        target.packed([1, 0, 800, 17, 200], [400, 50, 77, 0, 300], tail=21, **sizes),
+    ):
+        target.check(case, deterministic=deterministic)
 
 
 @pytest.mark.parametrize("window", [(None, 0), (0, None), (70, 0), (0, 0), (130, 200)], ids=str)
@@ -76,11 +111,13 @@ def test_tall_tiles_whose_warpgroups_keep_nothing_of_a_block(target, window):
     target.check(target.packed([1200, 3, 0, 70, 1500], window=window))
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 @pytest.mark.parametrize("heads", [2, 4], ids=["plain", "grouped"])
-def test_kernels_join_their_results_to_totals(target, dim, heads):
+@pytest.mark.parametrize(("crowd", "cuts"), [(99, 1), (5, 1), (99, 2)], ids=["tickets", "crowded", "cut"])
+def test_kernels_join_their_results_to_totals(target, dim, dim_v, heads, crowd, cuts, choose):
     """One row overflows the frozen max in the later call, whose tile is redone but must still be merged only once."""
-    case = target.dense(600, 1100, dim=dim, heads=heads)
+    choose("crowd", crowd), choose("query_cuts", cuts)
+    case = target.dense(600, 1100, dim=dim, dim_v=dim_v, heads=heads)
     case.k[0, 450, 0] = 40 * case.q[0, 305, 0]
 
     def part(rows, keys, totals=None):
@@ -121,3 +158,31 @@ def test_a_repeated_call_follows_new_values_settings_and_strides(target, lq, mon
     target.run(case)
     monkeypatch.setattr(arguments, "dense", None)  # only a repeat gets by without it
     assert torch.equal(target.run(case).out.cpu(), expected)
+
+
+@pytest.mark.parametrize("lq", [200, 2000], ids=["whole", "cut"])
+def test_a_repeated_backward_follows_new_values_settings_and_strides(target, lq, monkeypatch):
+    case = dataclasses.replace(target.dense(lq, 300, heads=2), d_lse=None)
+
+    def backward(case):
+        leaves = [x.detach().requires_grad_() for x in (case.q, case.k, case.v)]
+        out = attentile.attention(*leaves, causal=case.causal, scale=case.scale, backend="hopper")
+        return lambda d_out: [x.cpu() for x in torch.autograd.grad(out, leaves, d_out, retain_graph=True)]
+
+    def holds(gradients, case):
+        oracle.check(oracle.Results(None, None, *(x.cuda() for x in gradients)), case)
+
+    for changed in ({}, {"causal": True}, {"scale": 0.3}, {"k": case.k[:, :, :1].expand_as(case.k)}):
+        other = dataclasses.replace(case, **changed)
+        call = backward(other)
+        holds([call(other.d_out) for _ in range(3)][-1], other)
+
+    call = backward(case)
+    # The kernels read copies of the first two, which are gone by the next call.
+    for d_out in (case.d_out.mT.contiguous().mT, torch._neg_view(case.d_out), case.d_out):
+        call(d_out), call(d_out), d_out.mul_(-2)
+        holds(call(d_out), dataclasses.replace(case, d_out=d_out))
+
+    call(case.d_out), call(case.d_out), case.d_out.neg_()
+    monkeypatch.setattr(backends, "backward", None)  # only a repeat gets by without it
+    holds(call(case.d_out), case)

@@ -39,7 +39,7 @@ TILES = {
     *(specs.decode_spec(True, *dims, fp8=True) for dims in specs.HEAD_DIMS),
     *(specs.fp8_spec(True, *dims) for dims in specs.HEAD_DIMS),
     *(specs.quantize_spec(True, *dims) for dims in ((96, 96), (256, 256))),
-    *(specs.backward_spec(True, dim, dim, cleared=True) for dim in (64, 128, 256)),
+    *(specs.backward_spec(True, dim, dim, cleared=True) for dim in (64, 128)),
     specs.backward_spec(True, 128, 128, adds=True, cleared=True),
     specs.forward_spec(True, 128, 128, merges=True),
     specs.fp8_spec(False, 128, 128, hooks=hooks_of(softcap=30.0, mask=documents())),
@@ -96,6 +96,14 @@ def test_a_backward_tile_sums_its_whole_group_unless_the_card_would_idle():
     assert specs.heads_per_tile(8, key_tiles=1024, multiprocessors=132) == 8
     assert specs.heads_per_tile(8, key_tiles=128, multiprocessors=132) == 2
     assert specs.heads_per_tile(7, key_tiles=128, multiprocessors=132) == 1
+
+
+def test_few_keys_cut_their_queries_to_fill_the_card():
+    assert specs.query_cuts(tiles=64, blocks=64, multiprocessors=132) == 2
+    assert specs.query_cuts(tiles=16, blocks=32, multiprocessors=132) == 8
+    assert specs.query_cuts(tiles=16, blocks=8, multiprocessors=132) == 1
+    assert specs.query_cuts(tiles=128, blocks=64, multiprocessors=132) == 1
+    assert specs.query_cuts(tiles=2048, blocks=256, multiprocessors=132) == 1
 
 
 @pytest.mark.parametrize("multiprocessors", [78, 114, 132])

@@ -85,7 +85,7 @@ def attention(  # type: ignore[misc]
     arguments.check_flag("return_lse", return_lse)
     plain = precision is None and q_scale is None and k_scale is None and v_scale is None and _unset(options, dropout_p)
     key = ops.call_key(q, k, v, (causal, window, scale, deterministic, backend)) if plain else None
-    results = None if key is None else replay.repeat(key, q)
+    results = None if key is None else replay.forward(key, q)
     if results is None:
         problem = arguments.dense(q, k, v, causal, window, scale, deterministic, True)
         if not plain:

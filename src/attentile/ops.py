@@ -15,7 +15,8 @@ from torch.autograd import forward_ad
 
 from attentile import backends
 from attentile.backends import Step
-from attentile.problem import FP8, Problem, Spans
+from attentile.backends.hopper import replay
+from attentile.problem import FP8, WHOLE, Problem, Spans
 from attentile.variants import Dropout, Variant, graph
 from attentile.variants.variant import compose, signature
 
@@ -39,11 +40,16 @@ def _split(p: Problem, backend: str | None) -> tuple[tuple[Any, ...], tuple[Any,
     return (p.q, p.k, p.v, p.sinks, seed, *p.queries, *p.keys, *captured), settings
 
 
+def _spans(offsets: Any, skips: Any, lengths: Any, positions: Any) -> Spans:
+    """Back ends are quicker with WHOLE than with its equal."""
+    return WHOLE if offsets is skips is lengths is positions is None else Spans(offsets, skips, lengths, positions)
+
+
 def _join(tensors: Sequence[Any], settings: Sequence[Any], wanted: Sequence[int] = ()) -> tuple[Problem, str | None]:
     q, k, v, sinks, seed = tensors[:_SPANS]
     scale, lower, upper, deterministic, fp32_results, quantize, backend, rate, text, integers, floats = settings
     middle = _SPANS + len(Spans._fields)
-    queries, keys = Spans(*tensors[_SPANS:middle]), Spans(*tensors[middle:_CAPTURED])
+    queries, keys = _spans(*tensors[_SPANS:middle]), _spans(*tensors[middle:_CAPTURED])
     problem = Problem(q, k, v, scale, lower, upper, queries, keys, deterministic, fp32_results, quantize=quantize)
     if text:
         problem.variant = Variant(text, tuple(integers), tuple(floats), tuple(tensors[_CAPTURED:]), tuple(wanted))
@@ -136,6 +142,21 @@ def _gradients(ctx: Any, needs: Sequence[bool], d_out: Tensor | None, d_lse: Ten
     return _spread(results, places, len(tensors))
 
 
+def _dense_gradients(ctx: Any, d_out: Tensor) -> Sequence[Tensor]:
+    """dq, dk and dv of a call that has no other tensors. A back end may repeat its launches."""
+    *tensors, out, lse = ctx.saved_tensors
+    given, settings = (*tensors[:_SINKS], out, lse, d_out), ctx.call.settings
+    if not is_direct(*given) or d_out._is_zerotensor() or d_out.is_neg():
+        return _derivative(ctx.call.then(True, [True] * _SINKS)[0], *tensors, out, lse, d_out, None)
+    key = _key(given, settings)
+    gradients = None if key is None else replay.backward(key, tensors[0], lse)
+    if gradients is not None:
+        return gradients
+    problem, backend = _join(tensors, settings)
+    problem.key = key
+    return backends.backward(problem, backend, out, lse, d_out, None)
+
+
 def _spread(gradients: Sequence[Tensor], places: list[int], count: int) -> list[Tensor | None]:
     return list(map(dict(zip(places, gradients, strict=True)).get, range(count)))
 
@@ -200,10 +221,14 @@ class _EagerAttention(torch.autograd.Function):
     def forward(ctx: Any, problem: Problem, call: _Call, *tensors: Any) -> tuple[Tensor, Tensor]:
         results = backends.forward(problem, call.settings[_BACKEND])
         _save(ctx, call, *tensors, *results)
+        ctx.repeatable = problem.q.is_cuda and not (problem.quantize or problem.fp32_results or problem.variant)
+        ctx.repeatable &= all(x is None for x in tensors[_SINKS:])
         return results
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.repeatable and d_out is not None and d_lse is None and not (torch.is_grad_enabled() or _transformed()):
+            return None, None, *_dense_gradients(ctx, d_out), *[None] * (_CAPTURED - _SINKS)
         return None, None, *_gradients(ctx, ctx.needs_input_grad[2:], d_out, d_lse)
 
 
@@ -365,9 +390,13 @@ def call_key(q: Tensor, k: Tensor, v: Tensor, settings: tuple[object, ...]) -> H
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
+    return _key((q, k, v), settings)
+
+
+def _key(tensors: Sequence[Tensor], settings: tuple[object, ...]) -> Hashable:
     try:
         hash(settings)
-        layouts = [(x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg()) for x in (q, k, v)]
+        layouts = [(x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg()) for x in tensors]
     except (TypeError, RuntimeError):  # a list as the window, or a tensor without strides
         return None
     return *layouts, settings, *map(type, settings), torch.are_deterministic_algorithms_enabled()

@@ -61,17 +61,17 @@ def describe() -> str:
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    if problem.totals and (_few(problem) or launch_forward.is_fp8(problem) or not _reaches_totals(problem)):
+    few = _few(problem)
+    if problem.totals and (few or launch_forward.is_fp8(problem) or not _reaches_totals(problem)):
         problem = dataclasses.replace(problem, totals=None)
     if not _aligned(problem):
         out, lse = forward(_padded(problem))
         return out[..., : problem.v.shape[3]].contiguous(), lse
     out, lse = cast("tuple[Tensor, Tensor]", problem.totals) if problem.totals else problem.new_outputs()
-    few = _few(problem)
     decoded = launch_decode.decode(problem, out, lse, few) if few > 0 else None
     launches = launch_forward.forward(problem, out, lse, few) if problem.q.shape[1] > few else decoded
     if problem.key is not None and launches is not None:
-        replay.record(problem.key, out, lse, launches)
+        replay.record(problem.key, (out, lse), launches)
     return out, lse
 
 
@@ -83,7 +83,10 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
         d_q, d_k, d_v, *buffers = backward(_padded(problem), _pad(out), lse, _pad(d_out), d_lse)
         return d_q[..., :d].contiguous(), d_k[..., :d].contiguous(), d_v[..., :dv].contiguous(), *buffers
     problem = launch_quantize.rounded(problem) if problem.quantize else problem
-    return launch_backward.backward(problem, out, lse, d_out, d_lse)
+    gradients, launches = launch_backward.backward(problem, out, lse, d_out, d_lse)
+    if problem.key is not None and launches is not None:
+        replay.record(problem.key, gradients, launches)
+    return gradients
 
 
 def _reaches_totals(problem: Problem) -> bool:

@@ -19,7 +19,7 @@ _SIDE = f"{4 * _INDEX.size}si4x"
 _LAYOUT = f"{_SIDE}{_SIDE}qqiii4x"
 _PLAN = "Piiii"
 _TARGET = "Piiii"
-_DQ_SUM = "PPiii4x"
+_DQ_SUM = "PPiiii"
 _STRIDED = "Pqqq"
 _SCALES = "Pii"
 _PAGE_TABLE = struct.Struct("Piiqii")
@@ -37,8 +37,9 @@ def _parameters(*fields: str | struct.Struct) -> struct.Struct:
 FORWARD = _parameters(*[_SOURCE] * 4, _LAYOUT, _PLAN, _TARGET, "PPfi", _PAGE_TABLE, _DROPOUT, _TILE_MAP, "PPi")
 QUANTIZE = _parameters(_STRIDED, _SIDE, _PAGE_TABLE, _TARGET, "P", 3 * _SCALES, "iiiiii")
 BACKWARD = _parameters(
-    *[_SOURCE] * 5, _LAYOUT, _PLAN, 3 * _TARGET, _DQ_SUM, 2 * _STRIDED, "PPPPqIifii", _DROPOUT, _TILE_MAP
+    *[_SOURCE] * 5, _LAYOUT, _PLAN, 3 * _TARGET, _DQ_SUM, 2 * _STRIDED, "PPPPqIiifii", _DROPOUT, _TILE_MAP
 )
+PARTS = struct.Struct("PPQIIPPQIIi4x")
 DECODE = _parameters(
     3 * _STRIDED, _LAYOUT, _PAGE_TABLE, "iiiiiiII", _TARGET, "PP", 2 * _SCALES, _TARGET, "PPif", _DROPOUT
 )

@@ -27,36 +27,49 @@ class Launches(NamedTuple):
 
 
 class _Call(NamedTuple):
-    out_shape: tuple[int, ...]
-    lse_shape: tuple[int, ...]
+    shapes: list[tuple[int, ...]]  # of the results
     scratch_size: int
-    launches: dict[tuple[int, ...], Sequence[_Launch]]
+    launches: dict[tuple[int, ...], Sequence[_Launch]]  # by stream, and the addresses of scratch and results
 
 
 _calls: dict[Hashable, _Call] = {}
 
 
-def record(key: Hashable, out: Tensor, lse: Tensor, launches: Launches) -> None:
+def record(key: Hashable, results: Sequence[Tensor], launches: Launches) -> None:
     stream, scratch, each = launches
     if len(_calls) >= _MOST_CALLS:
         _calls.clear()
-    call = _calls.setdefault(key, _Call((*out.shape,), (*lse.shape,), 0 if scratch is None else len(scratch), {}))
+    call = _calls.setdefault(key, _Call([(*x.shape,) for x in results], 0 if scratch is None else len(scratch), {}))
     if len(call.launches) >= _MOST_PLACES:
         call.launches.clear()
-    call.launches[stream, out.data_ptr(), lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()] = each
+    call.launches[(stream, 0 if scratch is None else scratch.data_ptr(), *(x.data_ptr() for x in results))] = each
 
 
-def repeat(key: Hashable, q: Tensor) -> tuple[Tensor, Tensor] | None:
+def forward(key: Hashable, q: Tensor) -> tuple[Tensor, Tensor] | None:
     """The output and the LSE, or None if this call has to be made afresh."""
     call = _calls.get(key)
     if call is None:
         return None
-    out, lse = q.new_empty(*call.out_shape), q.new_empty(*call.lse_shape, dtype=torch.float32)
+    out, lse = q.new_empty(*call.shapes[0]), q.new_empty(*call.shapes[1], dtype=torch.float32)
+    return (out, lse) if _launch(call, lse, out.data_ptr(), lse.data_ptr()) else None
+
+
+def backward(key: Hashable, q: Tensor, lse: Tensor) -> list[Tensor] | None:
+    """Likewise dq, dk and dv."""
+    call = _calls.get(key)
+    if call is None:
+        return None
+    dq, dk, dv = gradients = [q.new_empty(*shape) for shape in call.shapes]
+    return gradients if _launch(call, lse, dq.data_ptr(), dk.data_ptr(), dv.data_ptr()) else None
+
+
+def _launch(call: _Call, lse: Tensor, *results: int) -> bool:
+    """Whether it had the launches for results at these addresses."""
     scratch = lse.new_empty(call.scratch_size) if call.scratch_size else None
-    with driver.Current(q.get_device()) as (_, stream):
-        each = call.launches.get((stream, out.data_ptr(), lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()))
+    with driver.Current(lse.get_device()) as (_, stream):
+        each = call.launches.get((stream, 0 if scratch is None else scratch.data_ptr(), *results))
         if each is None or driver.is_capturing(stream):
-            return None
+            return False
         for launch, blocks, parameters in each:
             launch(blocks, stream, parameters)
-    return out, lse
+    return True

@@ -28,7 +28,7 @@ def text(spec: Spec) -> str:
     elif isinstance(spec, ForwardSpec):
         layout, widths = parameters.FORWARD, {spec.bn, spec.dv}
     elif isinstance(spec, BackwardSpec):
-        layout, widths = parameters.BACKWARD, {spec.bm, spec.d, spec.dv, 64, 128}
+        layout, widths = parameters.BACKWARD, {spec.bm, spec.d, spec.dv, 32, 64, 128}
     elif isinstance(spec, DecodeSpec):
         layout, widths, weights = parameters.DECODE, {spec.bn, min(spec.dv, 256)}, "f16" if spec.fp8 else element
     else:

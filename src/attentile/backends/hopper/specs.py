@@ -172,6 +172,8 @@ def backward_spec(
     spec = functools.partial(
         BackwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout, adds=adds, cleared=cleared
     )
+    if (d, dv) == (192, 128) and hooks is None and not dropout:
+        return spec(bn=128, stage_dq=False)
     if d > 128:
         return spec(bn=64, split_keys=False, stage_dq=False)
     return spec(bn=128, bm=128 if d == 64 else 64, stage_dq=streamed is None)
@@ -206,9 +208,14 @@ def backward_sections(multiprocessors: int, fan: int, ordered: bool) -> tuple[in
     return max(multiprocessors // (2 * fan), 16), max(3 * multiprocessors // (2 * fan), multiprocessors // 2)
 
 
+def crowd(tile_keys: int) -> int:
+    """From how many tiles to a block of queries two more passes over its sum of dQ cost less than tickets."""
+    return 4096 // tile_keys + 1
+
+
 def clears_dq(d: int, dv: int, keys: int) -> bool:
-    """Whether, with this many keys to a query, two more passes over the sum of dQ cost less than tickets."""
-    return keys >= (4096 if kernel_dims(d, dv) == (128, 128) else 8192)
+    """Whether, with this many keys to a query and no mask, a kernel without any tickets is faster still."""
+    return keys >= 8192 and d <= 128 and dv <= 128
 
 
 def few_queries(group: int) -> int:
@@ -236,3 +243,15 @@ def heads_per_tile(group: int, key_tiles: int, multiprocessors: int) -> int:
     """
     divisors = (fan for fan in range(group, 1, -1) if group % fan == 0)
     return next((fan for fan in divisors if key_tiles * (group // fan) >= 3 * multiprocessors), 1)
+
+
+def query_cuts(tiles: int, blocks: int, multiprocessors: int) -> int:
+    """Among how many backward tiles to divide the `blocks` of queries that each of `tiles` would stream.
+
+    Few keys make too few tiles to fill the card. The cost is in steps, and counts the sum of the partial results.
+    """
+
+    def cost(cuts: int) -> int:
+        return -(-tiles * cuts // multiprocessors) * (-(-blocks // cuts) + 2) + 6 * (cuts > 1)
+
+    return min(range(1, max(min(3 * multiprocessors // tiles, blocks // 4), 1) + 1), key=cost)

@@ -24,7 +24,9 @@ class Consumer {
 
   template <bool BY_KEYS = SPLIT_KEYS>  // templates, so that only the roles in use are compiled
   DEV void run() {
-    if constexpr (BY_KEYS) {
+    if constexpr (BY_KEYS && WIDE_KEYS) {
+      shared.queue.for_each([&](const Tile& tile) { own_wide_keys<BY_KEYS>(tile); });
+    } else if constexpr (BY_KEYS) {
       shared.queue.for_each([&](const Tile& tile) { own_keys<BY_KEYS>(tile); });
     } else if (group == 0) {
       shared.queue.for_each([&](const Tile& tile) { own_dv<BY_KEYS>(tile); });
@@ -34,8 +36,8 @@ class Consumer {
   }
 
  private:
-  static constexpr int FIRST_DQ_PANELS = D > 128 ? 2 : 1;
-  static_assert(SPLIT_KEYS ? BN == 128 && BM * ((D + 63) / 64) == 128 : BN == 64 && BM == 64);
+  static constexpr int FIRST_DQ_COLUMNS = D > 128 ? 128 : 64;
+  static_assert(SPLIT_KEYS ? BN == 128 && BM == (D == 64 ? 128 : 64) : BN == 64 && BM == 64);
 
   const Parameters& p;
   Shared& shared;
@@ -68,39 +70,88 @@ class Consumer {
       JOINT ? step.mask(s) : step.exponentiate(s);
 
       // This wait passes at once. Without it, ptxas would put the exponentials after the wait for dP.
-      if (BM == 64 && !JOINT && !MASK_HOOK) pin(s), input.wait();
+      if (BM == 64 && !JOINT) pin(s), input.wait();
       pin(s), mma_wait<0>(), pin(dp);
       v.release_if(step.last);
       JOINT ? step.differentiate_jointly<true>(s, dp, shared, stage) : step.differentiate(s, dp, delta);
-      pack(weights, s), pack(ds, dp);
-      all_ds.write(ds, key_offset());
-      __syncwarp(), barrier_arrive_if(address(&shared.ds_written), lane() == 0);
+      pack(weights, s), pack(ds, dp), publish_ds(all_ds, ds);
       issue_add_ab(dv, weights, shared.d_out[stage]), mma_commit();
 
       // dQ is split by rows if the block has two panels of them, and otherwise by columns.
-      const int row_panel = BM == 128 ? group : 0, column_panel = BM == 128 ? 0 : group;
-      barrier_wait(address(&shared.ds_written), ds_count++ % 2), fence_async_shared();
-      issue_atb<false>(dq, all_ds, row_panel, shared.k, column_panel), mma_commit();
+      const int row_panel = BM == 128 ? group : 0, column = BM == 128 ? 0 : 64 * group;
+      wait_for_ds();
+      issue_atb<false>(dq, all_ds, row_panel, shared.k, column), mma_commit();
       issue_add_ab(dk, ds, shared.q[stage]), mma_commit();
 
-      const Share share = outlet.open(step, row_panel, column_panel);
+      const Share share = outlet.open(step, row_panel, column);
       mma_wait<1>(), pin(dq);
       k.release_if(step.last);
-      outlet.gather(dq, share), outlet.deliver(dq, share, step);
+      outlet.gather(dq, share), outlet.deliver(dq, share, step), outlet.close();
       mma_wait<0>(), pin(dk), pin(dv);
       input.release();
     });
     write(p.dv, dv, 1.f, tile), write(p.dk, dk, p.scale, tile);
   }
 
-  // Wider heads: dK and dV of 64 keys each fill a warpgroup's registers. The first computes P, dV and the first
+  // Dims 192/128: the same division, but dK and dV leave no room for the scores and dP at once. So P is packed first,
+  // dS is made from that, and dQ goes out in two pieces.
+  template <bool>
+  DEV void own_wide_keys(const Tile& tile) {
+    float dk[D / 2] = {}, dv[DV / 2] = {};
+    walk(tile, [&](const Step& step) {
+      const int stage = input.stage();
+      auto& all_ds = shared.ds[ds_count % 2];
+      float s[BM / 2], dp[BM / 2], panel[32], half_panel[16];
+      u32 weights[BM / 4], ds[BM / 4];
+      input.wait();
+      const ByQuery lse(shared.lse[stage]);
+      if (group == 1) named_sync(TURN, 256);
+      issue_abt(s, shared.k, key_offset(), shared.q[stage]), mma_commit();
+      if (group == 0) named_arrive(TURN, 256);
+
+      mma_wait<0>(), pin(s);
+      step.subtract_lse(s, lse), step.exponentiate(s);
+      pack(weights, s);
+      const ByQuery delta(shared.delta[stage]);
+      issue_abt(dp, shared.v, key_offset(), shared.d_out[stage]), mma_commit();
+      issue_add_ab(dv, weights, shared.d_out[stage]), mma_commit();
+
+      mma_wait<1>(), pin(dp);
+      v.release_if(step.last);
+      unpack(s, weights), step.differentiate(s, dp, delta);
+      pack(ds, dp), publish_ds(all_ds, ds);
+      issue_add_ab(dk, ds, shared.q[stage]), mma_commit();
+      wait_for_ds();
+      mma_wait<0>(), pin(dv), pin(dk);
+      input.release();
+
+      issue_atb<false>(panel, all_ds, 0, shared.k, 64 * group), mma_commit();
+      const Share share = outlet.open(step, 0, 64 * group), rest = share.from(128 + 32 * group);
+      mma_wait<0>(), pin(panel);
+      outlet.gather(panel, share), outlet.deliver(panel, share, step);
+      issue_atb<false>(half_panel, all_ds, 0, shared.k, rest.column), mma_commit();
+      mma_wait<0>(), pin(half_panel);
+      k.release_if(step.last);
+      outlet.gather(half_panel, rest), outlet.deliver(half_panel, rest, step), outlet.close();
+    });
+    write(p.dv, dv, 1.f, tile), write(p.dk, dk, p.scale, tile);
+  }
+
+  // dQ needs the dS of both warpgroups' keys.
+  DEV void publish_ds(Matrix<BN, BM>& all_ds, const u32 (&ds)[BM / 4]) {
+    all_ds.write(ds, key_offset());
+    __syncwarp(), barrier_arrive_if(address(&shared.ds_written), lane() == 0);
+  }
+  DEV void wait_for_ds() { barrier_wait(address(&shared.ds_written), ds_count++ % 2), fence_async_shared(); }
+
+  // Other wide heads: dK and dV of 64 keys each fill a warpgroup's registers. The first computes P, dV and the first
   // panels of dQ. It hands over P, or if JOINT the masked scores...
   template <bool>
   DEV void own_dv(const Tile& tile) {
     float dv[DV / 2] = {};
     walk(tile, [&](const Step& step) {
       const int stage = input.stage();
-      float s[BM / 2], no_dp[BM / 2] = {}, dq[32 * FIRST_DQ_PANELS];
+      float s[BM / 2], no_dp[BM / 2] = {}, dq[FIRST_DQ_COLUMNS / 2];
       u32 weights[BM / 4];
       const auto hand_over = [&] {
         UNROLL for (int j = 0; j < BM / 8; j++) shared.weights[128 * j + threadIdx.x % 128] = vector(s, j);
@@ -131,7 +182,7 @@ class Consumer {
     float dk[D / 2] = {};
     walk(tile, [&](const Step& step) {
       const int stage = input.stage();
-      float s[BM / 2], dp[BM / 2], dq[D / 2 - 32 * FIRST_DQ_PANELS];
+      float s[BM / 2], dp[BM / 2], dq[(D - FIRST_DQ_COLUMNS) / 2];
       u32 ds[BM / 4];
       input.wait();
       const ByQuery delta(shared.delta[stage]);
@@ -149,20 +200,20 @@ class Consumer {
 
       mma_wait<0>(), pin(dk);
       input.release();
-      share_dq<false>(dq, step, FIRST_DQ_PANELS);
+      share_dq<false>(dq, step, FIRST_DQ_COLUMNS);
     });
     write(p.dk, dk, p.scale, tile);
   }
 
   template <bool AWAITS_DS, int C>
-  DEV void share_dq(float (&dq)[C], const Step& step, int column_panel) {
-    const Share share = outlet.open(step, 0, column_panel);
+  DEV void share_dq(float (&dq)[C], const Step& step, int column) {
+    const Share share = outlet.open(step, 0, column);
     clear(dq), outlet.gather(dq, share);
     if (AWAITS_DS) named_sync(DS_WRITTEN, 256);
-    issue_atb<true>(dq, shared.ds[0], 0, shared.k, column_panel), mma_commit();
+    issue_atb<true>(dq, shared.ds[0], 0, shared.k, column), mma_commit();
     mma_wait<0>(), pin(dq);
     k.release_if(step.last);
-    outlet.deliver(dq, share, step);
+    outlet.deliver(dq, share, step), outlet.close();
   }
 
   DEV int key_offset() const { return SPLIT_KEYS ? 64 * group : 0; }
@@ -177,25 +228,24 @@ class Consumer {
     for_each_step(p, tile, [&](const Walk& walk, int head, bool last) {
       body(Step(p, tile, key, walk, head, last, !whole.contains(walk.block), SPLIT_KEYS || group == 0));
     });
-    k.advance(), v.advance();
+    k.advance(), v.count = k.count;
   }
 
   template <int C>
   DEV void write(const Target& target, const float (&x)[C], float factor, const Tile& tile) const {
+    if (SPLIT_KEYS && target.item_bytes == 2) {
+      // Both warpgroups are done with the next step's dS, and each warp takes the rows that it will write then.
+      auto& stage = ((Matrix<64, 64>*)&shared.ds[ds_count % 2])[group];
+      return target.store(x, {factor, factor}, stage, tile.outer, tile.row + key_offset(), tile.part);
+    }
     UNROLL for (int r = 0; r < 2; r++) {
-      write_gradient(target, p.adds_dk, x, r, factor, tile.outer, tile.row + key_offset() + own_row(r), tile.head);
+      write_gradient(target, p.adds_dk, x, r, factor, tile.outer, tile.row + key_offset() + own_row(r), tile.part);
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_constant__ Parameters p) {
-  Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(p.q.map), tma_prefetch_map(p.k.map), tma_prefetch_map(p.v.map), tma_prefetch_map(p.d_out.map);
-    shared.init(p.plan);
-    fence_async_shared();
-  }
-  __syncthreads();
+  Shared& shared = start_block<Shared>(p.plan, p.q, p.k, p.v, p.d_out);
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();

@@ -3,6 +3,13 @@
 #pragma once
 #include "backward_scores.cuh"
 
+// Without a ticket, the stage is free as soon as it has been read.
+DEV void add_share(Pipe<2>& pipe, float4* sum, u32 stage, u32 bytes) {
+  const Pipe<2> published = pipe;
+  pipe.publish(), published.wait_released();
+  if (STAGE_DQ && lane() == 0) fence_async_shared(), bulk_add(sum, stage, bytes), bulk_wait_read();
+}
+
 // Sees a step's share into the sum. That takes several trips to L2, so two warps take the steps in turn.
 //
 // No wait can close a circle. A share waits only for earlier tickets, and a block draws its tickets in the order of
@@ -12,6 +19,10 @@ DEV void sum_dq(const Parameters& p, Shared& shared, int slot) {
   shared.errands.for_each([&](const Errand& errand) {
     if (pipe.stage() != slot) return pipe.wait(), pipe.advance();
     const u32 index = uniform(errand.index), bytes = uniform(errand.bytes), stage = address(shared.dq[slot]);
+    if (uniform(p.dq_sum.is_crowd(errand.count))) {
+      if (lane() == 0) shared.tickets[slot] = {false, false};
+      return add_share(pipe, p.dq_sum.at(index), stage, bytes);
+    }
     u64* const ledger = p.dq_sum.ledgers + index;
     const u64 seen = !p.dq_sum.ordered && lane() == 0 ? fetch_add_acquire(ledger, 1) : 0;
     const u32 number = uniform(p.dq_sum.ordered ? errand.rank : (u32)seen);
@@ -43,33 +54,33 @@ DEV void sum_dq(const Parameters& p, Shared& shared, int slot) {
   });
 }
 
-// The same without tickets: every share is added, and the stage is free as soon as it has been read.
+// The same for a CLEARED sum.
 DEV void add_dq(const Parameters& p, Shared& shared, int slot) {
   Pipe<2> pipe(shared.dq_barriers);
   shared.errands.for_each([&](const Errand& errand) {
     if (!STAGE_DQ || pipe.stage() != slot) return pipe.advance();
-    const u32 index = uniform(errand.index), bytes = uniform(errand.bytes);
-    const Pipe<2> published = pipe;
-    pipe.publish(), published.wait_released();
-    if (lane() != 0) return;
-    fence_async_shared();
-    bulk_add(p.dq_sum.at(index), address(shared.dq[slot]), bytes), bulk_wait_read();
+    add_share(pipe, p.dq_sum.at(uniform(errand.index)), address(shared.dq[slot]), uniform(errand.bytes));
   });
 }
 
-// A warpgroup's part of a step's share, which starts at these panels.
+// A warpgroup's part of a step's share, which starts at this panel of rows and this column.
 struct Share {
   Ticket ticket;
-  int row_panel, column_panel;
+  int row_panel, column;
   float4* sum;  // this thread's place in the stage or in the DqSum
   int octets;   // that it has there
+
+  DEV Share from(int other) const {
+    const int shift = (other - column) / 8;
+    return {ticket, row_panel, other, sum + 32 * shift, octets - shift};
+  }
 };
 
 class DqOutlet {
  public:
   DEV explicit DqOutlet(Shared& shared) : shared(shared), pipe(shared.dq_barriers) {}
 
-  DEV Share open(const Step& step, int row_panel, int column_panel) const {
+  DEV Share open(const Step& step, int row_panel, int column) const {
     const DqSum& sum = step.p.dq_sum;
     const int strip = 4 * row_panel + warp_in_group();
     float4* const start =
@@ -79,9 +90,9 @@ class DqOutlet {
     const Ticket ticket = shared.tickets[pipe.stage()];
     return {{!CLEARED && uniform(ticket.first), !CLEARED && uniform(ticket.last)},
             row_panel,
-            column_panel,
-            start + strip * sum.strip_vectors() + 8 * 32 * column_panel + lane(),
-            inside ? sum.octets - 8 * column_panel : 0};
+            column,
+            start + strip * sum.strip_vectors() + column / 8 * 32 + lane(),
+            (inside ? sum.octets : 0) - column / 8};
   }
 
   // The last ticket takes in the others' sum: after the product if SPLIT_KEYS, and otherwise as its start.
@@ -95,18 +106,20 @@ class DqOutlet {
   }
 
   template <int C>
-  DEV void deliver(const float (&dq)[C], const Share& share, const Step& step) {
+  DEV static void deliver(const float (&dq)[C], const Share& share, const Step& step) {
     if (share.ticket.last) {
       UNROLL for (int r = 0; r < 2; r++) {
         const int row = step.block * BM + 64 * share.row_panel + own_row(r);
-        write_gradient(step.p.dq, step.p.adds_dq, dq, r, step.p.scale, step.tile.inner, row, step.head,
-                       64 * share.column_panel);
+        write_gradient(step.p.dq, step.p.adds_dq, dq, r, step.p.scale, step.tile.inner, row, step.head, share.column);
       }
     } else if (STAGE_DQ || share.ticket.first) {
       for_each_vector<C>(share, [&](int j, float4* sum) { *sum = vector(dq, j); });
     } else {
       for_each_vector<C>(share, [&](int j, float4* sum) { add_vector(sum, vector(dq, j)); });
     }
+  }
+
+  DEV void close() {
     if (STAGE_DQ || !CLEARED) __syncwarp(), pipe.release();
   }
 
@@ -116,7 +129,7 @@ class DqOutlet {
 
   template <int C, class Visit>
   DEV static void for_each_vector(const Share& share, Visit visit) {
-    if (!STAGE_DQ && share.octets == 0) return;
+    if (!STAGE_DQ && share.octets <= 0) return;
     UNROLL for (int j = 0; j < C / 4; j++) {
       if (!SPLIT_KEYS || j < share.octets) visit(j, share.sum + 32 * j);
     }

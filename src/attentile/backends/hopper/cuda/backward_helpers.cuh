@@ -2,7 +2,28 @@
 #pragma once
 #include "backward_parameters.cuh"
 
-// Computes delta, with eight lanes to a row, and clears the scratch.
+// A strip of the sum of dQ, found from its place among all.
+struct Strip {
+  int head, number;
+  int row;    // its first in `span`
+  Span span;  // the queries of its sequence
+  bool used, crowded;
+
+  DEV Strip(const Parameters& p, u32 item) : head(item % p.layout.heads), number(item / p.layout.heads) {
+    if (!(used = number < p.dq_sum.strips)) return;
+    Tile tile;
+    tile.sequence = p.layout.queries.sequence_of(number, 16, p.layout.batch), tile.row = 0;
+    tile.describe(p.layout);
+    if (MASK_HOOK) tile.inner_index = p.map.inner_index(p.layout, tile.sequence, head);
+    row = 16 * (number - p.layout.queries.first_slot(tile.sequence, 16)), span = tile.inner;
+    used = 0 <= row && row < span.length;
+    crowded = used && p.dq_sum.is_crowd(tiles_that_meet(p, tile, row / BM));
+  }
+
+  DEV float4* own_vectors(const DqSum& sum) const { return sum.at(sum.index(head, number)) + lane(); }
+};
+
+// Computes delta, with eight lanes to a row, and clears the scratch and the sums of crowded blocks.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) prepare(const __grid_constant__ Parameters p) {
   const u64 thread = (u64)blockIdx.x * HELPER_THREADS + threadIdx.x;
   const u32 item = thread / 8, heads = p.layout.heads, rows = p.layout.queries.rows;
@@ -23,25 +44,53 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS) prepare(const __gri
     p.delta[at] = p.d_lse ? sum - p.d_lse[at] : sum;
   }
   NO_UNROLL for (u64 i = thread; i < p.scratch_vectors; i += (u64)gridDim.x * HELPER_THREADS) p.scratch[i] = {};
+  if (p.dq_sum.crowd == 0) return;
+  NO_UNROLL for (u32 i = thread / 32; i < heads * p.dq_sum.strips; i += gridDim.x * (HELPER_THREADS / 32)) {
+    const Strip strip(p, i);
+    if (!strip.used || !strip.crowded) continue;
+    NO_UNROLL for (int j = 0; j < p.dq_sum.octets; j++) strip.own_vectors(p.dq_sum)[32 * j] = {};
+  }
 }
 
-// Converts a CLEARED sum, or else zeroes the dQ of the blocks that no tile met. A warp to a strip.
+// Converts the sums that had no tickets, and zeroes the dQ of the blocks that no tile met. A warp to a strip.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) finish(const __grid_constant__ Parameters p) {
-  const u32 item = blockIdx.x * (HELPER_THREADS / 32) + threadIdx.x / 32;
-  const int head = item % p.layout.heads, strip = item / p.layout.heads;
-  if (strip >= p.dq_sum.strips) return;
-  const int sequence = p.layout.queries.sequence_of(strip, 16, p.layout.batch);
-  const int row = 16 * (strip - p.layout.queries.first_slot(sequence, 16));
-  if (row < 0) return;
-  const Span span = p.layout.queries.used(sequence);
-  if (CLEARED) {
-    const float4* const sum = p.dq_sum.at(p.dq_sum.index(head, strip)) + lane();
+  const Strip strip(p, blockIdx.x * (HELPER_THREADS / 32) + threadIdx.x / 32);
+  const auto [head, number, row, span, used, crowded] = strip;
+  if (!used) return;
+  if (CLEARED || crowded) {
+    const float4* const sum = strip.own_vectors(p.dq_sum);
     float4 dq[D / 8];
     UNROLL for (int j = 0; j < D / 8; j++) dq[j] = j < p.dq_sum.octets ? __ldcs(sum + 32 * j) : float4{};
     UNROLL for (int r = 0; r < 2; r++) {
       write_gradient(p.dq, p.adds_dq, (float (&)[D / 2]) dq, r, p.scale, span, row + 8 * r + lane() / 4, head);
     }
-  } else if (p.dq_sum.ledgers[p.dq_sum.index(head, strip - row % BM / 16)] == 0) {
+  } else if (!(ADDS && p.adds_dq) && p.dq_sum.ledgers[p.dq_sum.index(head, number - row % BM / 16)] == 0) {
     if (lane() < 16 && row + lane() < span.length) p.dq.clear_row(span, row + lane(), head);
   }
+}
+
+// Partial sums of dK or dV as (rows, count, width), and their contiguous total.
+struct Parts {
+  const float4* data;
+  char* total;
+  u64 vectors;  // of the total
+  u32 count, width;
+};
+struct BothParts {
+  Parts dk, dv;
+  int item_bytes;  // of the totals
+};
+
+// A thread to a vector of the total. The order of the sum is fixed.
+extern "C" __global__ void __launch_bounds__(HELPER_THREADS) sum_parts(const __grid_constant__ BothParts both) {
+  const Parts& parts = blockIdx.x % 2 ? both.dv : both.dk;
+  const u64 item = (u64)(blockIdx.x / 2) * HELPER_THREADS + threadIdx.x;
+  if (item >= parts.vectors) return;
+  const float4* from = parts.data + item / parts.width * parts.width * (parts.count - 1) + item;
+  float4 sum = {};
+  for (u32 part = 0; part < parts.count; part++, from += parts.width) {
+    const float4 x = __ldcs(from);
+    sum.x += x.x, sum.y += x.y, sum.z += x.z, sum.w += x.w;
+  }
+  store_four(parts.total + 4 * item * both.item_bytes, sum, both.item_bytes);
 }

@@ -1,4 +1,4 @@
-// What the backward's three kernels share: their parameters, and the layout of the fp32 sum of dQ.
+// What the backward's kernels share: their parameters, and the layout of the fp32 sum of dQ.
 #pragma once
 #include "schedule.cuh"
 #include "tensors.cuh"
@@ -8,14 +8,17 @@
 //
 // The tiles that meet a block of queries each draw a ticket. The first stores its share, so the sum is never cleared.
 // The last reads the sum, adds its own share and writes dQ, while the sum is still in L2. The others add in any order.
-// With very many shares, tickets cost more than they save. Then the sum is CLEARED first, and `finish` converts it.
+// With very many shares, tickets cost more than they save. So the sum of a block that a crowd of tiles meets is cleared
+// first, and `finish` converts it. A CLEARED kernel does that for every block, and is a little faster for knowing it.
 struct DqSum {
   float4* data;
   u64* ledgers;  // [head][strip], at a block's first strip: tickets drawn (low word), and shares delivered (high word)
   int strips;    // of a head
   int octets;    // dim / 8
   int ordered;   // tickets follow the keys, and every share waits for the one before it
+  int crowd;     // how many tiles make one; 0 if no number does
 
+  DEV bool is_crowd(int tiles) const { return crowd > 0 && tiles >= crowd; }
   DEV u32 index(int head, int strip) const { return (u32)head * strips + strip; }
   DEV int strip_vectors() const { return octets * 32; }
   DEV float4* at(u32 index) const { return data + (u64)index * (u32)strip_vectors(); }
@@ -25,7 +28,8 @@ struct Parameters {
   Source q, k, v, d_out, bias;
   Layout layout;
   Plan plan;
-  // dk and dv have plan.heads heads. Each sums `fan` query heads; if that is less than a group, the host sums the rest.
+  // dk and dv have plan.heads heads. Each sums `fan` query heads over one of `cuts` stretches of the queries.
+  // If several make up a key head, they are fp32, and `sum_parts` adds them.
   Target dq, dk, dv;
   DqSum dq_sum;
   Strided out_rows, d_out_rows;
@@ -34,7 +38,7 @@ struct Parameters {
   uint4* scratch;            // the counters, and the ledgers or the CLEARED sum, which start at zero
   i64 scratch_vectors;
   u32 query_rows;  // entries * rows * heads
-  int fan;
+  int fan, cuts;
   float scale;
   int adds_dq, adds_dk;  // if ADDS: whether dq, and dk and dv, are fp32 sums to add to
   Dropout dropout;
@@ -42,6 +46,18 @@ struct Parameters {
   alignas(64) Hooks hooks;
 };
 static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_BYTES);
+
+// The key tiles that the band lets meet a block of queries.
+DEV Blocks tiles_in_band(const Tile& tile, int block) {
+  const int last_query = min(block * BM + BM, tile.inner.length) - 1;
+  return {max(block * BM - tile.upper, 0) / BN, min(last_query - tile.lower, tile.outer.length - 1) / BN + 1};
+}
+
+// How many meet it.
+DEV int tiles_that_meet(const Parameters& p, const Tile& tile, int block) {
+  if (MASK_HOOK) return p.map.inner[tile.inner_index + block].tiles;
+  return tiles_in_band(tile, block).end - tiles_in_band(tile, block).first;
+}
 
 // Takes the arguments of Target::store.
 template <class... Arguments>

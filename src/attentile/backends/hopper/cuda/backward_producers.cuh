@@ -12,6 +12,7 @@ DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
       return queue.publish();
     }
     if (lane() == 0) shared.first_strips[queue.stage()] = p.layout.queries.first_slot(tile.sequence, 16);
+    if (lane() == 0) tile.cut(MASK_HOOK ? 1 : p.cuts);
     queue.publish();
     if (uniform(tile.end) == 0) continue;
     const int head = uniform((u32)(tile.head * p.fan) / p.layout.group);
@@ -30,18 +31,13 @@ DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
 DEV void describe_errand(const Parameters& p, const Shared& shared, const Tile& tile, int block, int head,
                          Errand& errand) {
   const int rows = min(tile.inner.length - block * BM, BM), own = tile.row / BN;
-  const int first = max(block * BM - tile.upper, 0) / BN;
+  const int first = tiles_in_band(tile, block).first;
   errand.order = WORK, errand.index = shared.strip_index(p.dq_sum, tile, block, head);
   errand.bytes = ceil_div(rows, 16) * p.dq_sum.strip_vectors() * 16;
   if (CLEARED) return;
-  if (!MASK_HOOK) {
-    errand.rank = own - first;
-    errand.count = min(block * BM + rows - 1 - tile.lower, tile.outer.length - 1) / BN + 1 - first;
-    return;
-  }
+  errand.count = tiles_that_meet(p, tile, block), errand.rank = own - first;
+  if (!MASK_HOOK || !p.dq_sum.ordered) return;
   const InnerRecord& record = p.map.inner[tile.inner_index + block];
-  errand.count = record.tiles;
-  if (!p.dq_sum.ordered) return;
   u32 rank = 0;
   NO_UNROLL for (int back = own - max(first, record.first_tile) - lane(); back > 0; back -= 32) {
     const u32 index = tile.map_index - back;

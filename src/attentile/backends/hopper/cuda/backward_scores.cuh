@@ -3,7 +3,7 @@
 #include "backward_shared.cuh"
 #include "mask.cuh"
 
-using ByQuery = PerColumn<BM>::Reader<JOINT ? 0 : BM == 64 && !MASK_HOOK ? 4 : 3>;
+using ByQuery = PerColumn<BM>::Reader<JOINT ? 0 : WIDE_KEYS ? 2 : BM == 64 ? 4 : 3>;
 
 // One step of a tile, as a warpgroup sees it.
 struct Step {

@@ -5,6 +5,7 @@
 constexpr int CONSUMER_WARPS = 8;
 // Plain attention takes its exponentials while dP is still running. A score function or dropout needs both at once.
 constexpr bool JOINT = SCORE_HOOK || DROPOUT;
+constexpr bool WIDE_KEYS = SPLIT_KEYS && D > 128;
 
 // Where a tile stands among those that meet a block of queries.
 struct alignas(2) Ticket {
@@ -55,9 +56,19 @@ struct Shared {
 template <class Visit>
 DEV void for_each_step(const Parameters& p, const Tile& tile, Visit visit) {
   const int head = uniform(tile.head) * p.fan;
-  NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
-    NO_UNROLL for (int member = 0; member < p.fan; member++) {
-      visit(walk, head + member, walk.last() && member == p.fan - 1);
+  if constexpr (MASK_HOOK || WIDE_KEYS) {  // out of one loop, ptxas hoists less, and these have no registers to spare
+    int member = 0;
+    NO_UNROLL for (Walk walk(tile, p.map); !walk.done();) {
+      const bool last = member == p.fan - 1;
+      visit(walk, head + member, walk.last() && last);
+      member = last ? 0 : member + 1;
+      if (last) walk.advance();
+    }
+  } else {
+    NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
+      NO_UNROLL for (int member = 0; member < p.fan; member++) {
+        visit(walk, head + member, walk.last() && member == p.fan - 1);
+      }
     }
   }
 }

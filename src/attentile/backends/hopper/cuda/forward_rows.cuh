@@ -96,13 +96,7 @@ __device__ u32 stream_counters[2 * STREAM_SLOTS];
 // Four producer warps schedule tiles, load K, load V, and load Q and a dense bias. GROUPS warpgroups consume.
 template <class Consumer>
 DEV void take_roles(const Parameters& p) {
-  Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    tma_prefetch_map(p.q.map), tma_prefetch_map(p.k.map), tma_prefetch_map(p.v.map);
-    shared.init(p.plan);
-    fence_async_shared();
-  }
-  __syncthreads();
+  Shared& shared = start_block<Shared>(p.plan, p.q, p.k, p.v);
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();

@@ -37,6 +37,11 @@ DEV void pack(u32 (&to)[N], const float (&from)[2 * N]) {
   UNROLL for (int i = 0; i < N; i++) to[i] = pack<BRAIN>(from[2 * i], from[2 * i + 1]);
 }
 
+template <int N>
+DEV void unpack(float (&to)[2 * N], const u32 (&from)[N]) {
+  UNROLL for (int i = 0; i < N; i++) to[2 * i] = unpack(from[i]).x, to[2 * i + 1] = unpack(from[i]).y;
+}
+
 // An FP8 operand has four adjacent columns to a thread, where an accumulator has two. Rather than shuffle, a thread
 // packs what it has, which moves each column to its `gathered` place. The other operand must be in that order too.
 template <int N>
@@ -147,10 +152,11 @@ DEV void issue_add_ab(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, int
   }
 }
 
-// c = a[:, one panel].T @ b[:, as many columns as c has, from a panel on], plus c if ADD
+// c = a[:, one panel].T @ b[:, as many columns as c has, from `column` on], plus c if ADD. Only a product that stays
+// within a panel may start inside it.
 template <bool ADD, int C, int K, int M, int N>
-DEV void issue_atb(float (&c)[C], const Matrix<K, M>& a, int a_panel, const Matrix<K, N>& b, int b_panel) {
-  const u32 left = a.operand(0, a_panel), right = b.operand(0, b_panel);
+DEV void issue_atb(float (&c)[C], const Matrix<K, M>& a, int a_panel, const Matrix<K, N>& b, u32 column) {
+  const u32 left = a.operand(0, a_panel), right = b.operand(0, column / 64) + column % 64 / 8;
   if (ADD) pin(c);
   mma_fence();
   UNROLL for (int step = 0; step < K / 16; step++) {

@@ -11,6 +11,15 @@ struct Plan {
   int few;        // sequences with no more outer rows than this are left to the decode kernel
 };
 
+// Sets up a persistent block's shared memory, and fetches the descriptors of the inputs that it will load.
+template <class Shared, class... Sources>
+DEV Shared& start_block(const Plan& plan, const Sources&... sources) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) (tma_prefetch_map(sources.map), ...), shared.init(plan), fence_async_shared();
+  __syncthreads();
+  return shared;
+}
+
 struct Section {
   int sequence, sequences, head, heads;
 };

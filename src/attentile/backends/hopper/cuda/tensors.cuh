@@ -58,6 +58,12 @@ struct Scales {
   }
 };
 
+// As fp32, or in the element type.
+DEV void store_four(char* to, float4 x, int item_bytes) {
+  if (item_bytes == 4) *(float4*)to = x;
+  if (item_bytes == 2) *(uint2*)to = {pack(x.x, x.y), pack(x.z, x.w)};
+}
+
 // A contiguous result, of the element type or of fp32, written straight from registers. `dim` is a multiple of 8.
 struct Target {
   char* data;
@@ -138,9 +144,7 @@ struct Target {
   }
 
   DEV void store(float4 x, Span span, int row, int head, int column) const {
-    char* const to = at(span.entry, span.start + row, head) + column * item_bytes;
-    if (item_bytes == 4) *(float4*)to = x;
-    if (item_bytes == 2) *(uint2*)to = {pack(x.x, x.y), pack(x.z, x.w)};
+    store_four(at(span.entry, span.start + row, head) + column * item_bytes, x, item_bytes);
   }
 
   // Zeroes every head of a span. Called by a whole warp.

@@ -21,6 +21,7 @@ struct alignas(16) Tile {
   int lower, upper;  // the band, of inner row - outer row
   u32 failed;        // a bit for each warp that asks for a REDO,
   u32 redone;        // and for each that asked for this one
+  int part;          // backward: the head of dK and dV that it writes
   Origin origin;
   u32 inner_index;    // of its sequence's first InnerRecord
   u32 map_index;      // of its OuterRecord
@@ -40,6 +41,16 @@ struct alignas(16) Tile {
     order = WORK, lower = low, upper = high;
     first = any ? start / INNER_ROWS : 0, end = any ? ceil_div(stop, INNER_ROWS) : 0;
     if (MASK_HOOK || SCORE_HOOK || DROPOUT) origin = layout.origin(sequence);
+  }
+
+  // Makes `cuts` heads into one, whose tiles divide the sequence's blocks. All tiles of a sequence cut at the same
+  // places.
+  DEV void cut(u32 cuts) {
+    part = head;
+    if (cuts == 1) return;
+    const int blocks = ceil_div(ceil_div(inner.length, INNER_ROWS), cuts), start = head % cuts * blocks;
+    head /= cuts, first = max(first, start), end = min(end, start + blocks);
+    if (first >= end) set_rowless(WORK);
   }
 
   // Leaves out the empty blocks at both ends.
