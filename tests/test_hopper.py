@@ -105,6 +105,16 @@ def test_tiles_that_divide_the_queries(target, dim, dim_v, cuts, deterministic, 
         target.check(case, deterministic=deterministic)
 
 
+@pytest.mark.parametrize(("dim", "dim_v"), [(72, 72), (96, 40), (40, 128), (104, 128), (128, 128)])
+@pytest.mark.parametrize("cleared", [False, True], ids=["tickets", "cleared"])
+def test_dq_that_leaves_through_the_inputs(target, dim, dim_v, cleared, choose):
+    """How much of them it covers depends on the dim. There are more tiles than blocks, of one step and of many."""
+    choose("clears_dq", cleared)
+    sizes = {"dim": dim, "dim_v": dim_v}
+    target.check(target.dense(1000, heads=24, kv_heads=12, causal=True, **sizes))
+    target.check(target.dense(65, 2500, heads=8, kv_heads=8, **sizes))
+
+
 @pytest.mark.parametrize("window", [(None, 0), (0, None), (70, 0), (0, 0), (130, 200)], ids=str)
 def test_tall_tiles_whose_warpgroups_keep_nothing_of_a_block(target, window):
     target.check(target.dense(777, 900, window=window))

@@ -40,13 +40,14 @@ TILES = {
     *(specs.fp8_spec(True, *dims) for dims in specs.HEAD_DIMS),
     *(specs.quantize_spec(True, *dims) for dims in ((96, 96), (256, 256))),
     *(specs.backward_spec(True, dim, dim, cleared=True) for dim in (64, 128)),
-    specs.backward_spec(True, 128, 128, adds=True, cleared=True),
+    *(specs.backward_spec(True, 128, 128, adds=True, cleared=cleared) for cleared in (False, True)),
+    specs.backward_spec(False, 128, 128),
     specs.forward_spec(True, 128, 128, merges=True),
     specs.fp8_spec(False, 128, 128, hooks=hooks_of(softcap=30.0, mask=documents())),
     specs.forward_spec(False, 64, 64, long=True),
     specs.forward_spec(False, 128, 128, paged=True),
     specs.forward_spec(True, 128, 128, hooks=hooks_of(mask=documents())),
-    specs.backward_spec(False, 128, 128, hooks=hooks_of(True, mask=documents())),
+    *(specs.backward_spec(bf16, 128, 128, hooks=hooks_of(True, mask=documents())) for bf16 in (False, True)),
     specs.forward_spec(True, 64, 64, hooks=hooks_of(bias=bias(96, 96)), streamed=0, dropout=True),
     specs.forward_spec(True, 128, 128, hooks=hooks_of(bias=bias(96, 96)), streamed=0),
     specs.backward_spec(True, 64, 64, hooks=hooks_of(True, bias=bias(96, 96)), streamed=0),
@@ -96,6 +97,21 @@ def test_a_backward_tile_sums_its_whole_group_unless_the_card_would_idle():
     assert specs.heads_per_tile(8, key_tiles=1024, multiprocessors=132) == 8
     assert specs.heads_per_tile(8, key_tiles=128, multiprocessors=132) == 2
     assert specs.heads_per_tile(7, key_tiles=128, multiprocessors=132) == 1
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "lower", "upper", "expected"),
+    [
+        (64, 100, -999, 999, 100),
+        (100, 100, -999, 0, 51),
+        (100, 100, -9, 0, 10),
+        (2, 100, -999, 0, 100),
+        (99, 9, -999, 0, 0),
+    ],
+    ids=["full", "causal", "window", "prefix", "before the keys"],
+)
+def test_the_keys_of_the_middle_query(queries, keys, lower, upper, expected):
+    assert specs.middle_keys(queries, keys, lower, upper) == expected
 
 
 def test_few_keys_cut_their_queries_to_fill_the_card():

@@ -34,14 +34,16 @@ def backward(
     """Head dims must be multiples of 8."""
     given = q, k, v, *_ = problem.q, problem.k, problem.v, out, lse, d_out
     batch, queries, keys, band = problem.batch, problem.queries, problem.keys, problem.upper - problem.lower
-    (_, rows, _, d), (key_entries, key_rows, kv_heads, dv_dim) = q.shape, v.shape
+    (entries, rows, _, d), (key_entries, key_rows, kv_heads, dv_dim) = q.shape, v.shape
     buffers = problem.new_buffers()
     bound = hooks.bind(problem, buffers)
     streamed, bias = hooks.dense_bias(problem, bound.hooks) if specs.streams_bias(d, dv_dim) else (None, None)
     plain = not (problem.deterministic or (bound.hooks and bound.hooks.mask))
-    cleared = plain and specs.clears_dq(d, dv_dim, min(key_entries * key_rows // batch, band))
-    extras = (bound.hooks, streamed, problem.dropout is not None, problem.totals is not None, cleared)
-    spec, strips = _spec(q.dtype == torch.bfloat16, d, dv_dim, *extras), tile_map.slots(rows, queries, batch, 16)
+    seen = specs.middle_keys(entries * rows // batch, key_entries * key_rows // batch, problem.lower, problem.upper)
+    extras = (bound.hooks, streamed, problem.dropout is not None, problem.totals is not None)
+    traits = (q.dtype == torch.bfloat16, d, dv_dim, *extras)
+    cleared = plain and specs.clears_dq(_spec(*traits), seen)
+    spec, strips = _spec(*traits, cleared), tile_map.slots(rows, queries, batch, 16)
     lse, d_lse = lse.float().contiguous(), None if d_lse is None else d_lse.float().contiguous()
     with driver.Current(q.get_device()) as (device, stream):
         kernels, multiprocessors = _load(spec, device), max(device.multiprocessors - problem.spare_multiprocessors, 2)

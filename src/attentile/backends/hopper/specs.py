@@ -176,7 +176,9 @@ def backward_spec(
         return spec(bn=128, stage_dq=False)
     if d > 128:
         return spec(bn=64, split_keys=False, stage_dq=False)
-    return spec(bn=128, bm=128 if d == 64 else 64, stage_dq=streamed is None)
+    # Over dim 64, a tall block keeps only the 16-bit P, whose float16 form is too coarse for long sequences.
+    tall = d == 64 or (bf16 and not dropout and not (hooks and hooks.score))
+    return spec(bn=128, bm=128 if tall else 64, stage_dq=streamed is None)
 
 
 def decode_spec(
@@ -213,9 +215,18 @@ def crowd(tile_keys: int) -> int:
     return 4096 // tile_keys + 1
 
 
-def clears_dq(d: int, dv: int, keys: int) -> bool:
-    """Whether, with this many keys to a query and no mask, a kernel without any tickets is faster still."""
-    return keys >= 8192 and d <= 128 and dv <= 128
+def clears_dq(spec: BackwardSpec, keys: int) -> bool:
+    """Whether, with this many keys to a typical query and no mask, a kernel without any tickets is faster still.
+
+    Where dQ leaves through its step's inputs, a wait for a ticket also holds up the next load.
+    """
+    return spec.d <= 128 and keys >= (2048 if spec.d > 64 and spec.bm == 128 else 4096)
+
+
+def middle_keys(queries: int, keys: int, lower: int, upper: int) -> int:
+    """How many keys the band leaves to the middle query, when the last query and the last key are aligned."""
+    position = keys - queries // 2
+    return max(min(position + upper + 1, keys) - max(position + lower, 0), 0)
 
 
 def few_queries(group: int) -> int:

@@ -2,30 +2,25 @@
 //
 // Scores are computed transposed (keys by queries), so P and dS are register operands for dV and dK; only dS goes
 // through shared memory, for dQ. A tile sums over the query heads that share its keys, in its fp32 accumulators.
-#include "backward_dq.cuh"
 #include "backward_helpers.cuh"
 #include "backward_producers.cuh"
+#include "backward_warpgroup.cuh"
 #if HAS_MASK_HOOK
 #include "map_kernels.cuh"
 #endif
 
 enum NamedBarrier { TURN = 1, WEIGHTS_WRITTEN, DS_WRITTEN };
 
-class Consumer {
+class Consumer : Warpgroup {
  public:
-  DEV Consumer(const Parameters& p, Shared& shared, int group)
-      : p(p),
-        shared(shared),
-        group(group),
-        k(shared.k_barriers),
-        v(shared.v_barriers),
-        input(shared.step_barriers),
-        outlet(shared) {}
+  using Warpgroup::Warpgroup;
 
   template <bool BY_KEYS = SPLIT_KEYS>  // templates, so that only the roles in use are compiled
   DEV void run() {
     if constexpr (BY_KEYS && WIDE_KEYS) {
       shared.queue.for_each([&](const Tile& tile) { own_wide_keys<BY_KEYS>(tile); });
+    } else if constexpr (BY_KEYS && TALL) {
+      shared.queue.for_each([&](const Tile& tile) { own_keys_tall<BY_KEYS>(tile); });
     } else if constexpr (BY_KEYS) {
       shared.queue.for_each([&](const Tile& tile) { own_keys<BY_KEYS>(tile); });
     } else if (group == 0) {
@@ -37,15 +32,8 @@ class Consumer {
 
  private:
   static constexpr int FIRST_DQ_COLUMNS = D > 128 ? 128 : 64;
-  static_assert(SPLIT_KEYS ? BN == 128 && BM == (D == 64 ? 128 : 64) : BN == 64 && BM == 64);
-
-  const Parameters& p;
-  Shared& shared;
-  const int group;
-  Pipe<1> k, v;
-  Pipe<STAGES> input;
-  DqOutlet outlet;
-  u32 ds_count = 0;
+  static_assert(SPLIT_KEYS ? BN == 128 && (BM == 128 || (BM == 64 && D > 64)) : BN == 64 && BM == 64);
+  static_assert(!TALL || (!JOINT && STAGE_DQ && D <= 128));
 
   // Head dims to 128: each warpgroup takes 64 of the keys through all five products. The first leads by two of them,
   // so that one's arithmetic runs under the other's products.
@@ -60,8 +48,8 @@ class Consumer {
       input.wait();
       const ByQuery lse(shared.lse[stage]);
       if (group == 1) named_sync(TURN, 256);
-      issue_abt(s, shared.k, key_offset(), shared.q[stage]), mma_commit();
-      issue_abt(dp, shared.v, key_offset(), shared.d_out[stage]), mma_commit();
+      issue_abt(s, shared.k, key_offset(), shared.inputs[stage].q), mma_commit();
+      issue_abt(dp, shared.v, key_offset(), shared.inputs[stage].d_out), mma_commit();
       if (group == 0) named_arrive(TURN, 256);
 
       mma_wait<1>(), pin(s);
@@ -75,13 +63,13 @@ class Consumer {
       v.release_if(step.last);
       JOINT ? step.differentiate_jointly<true>(s, dp, shared, stage) : step.differentiate(s, dp, delta);
       pack(weights, s), pack(ds, dp), publish_ds(all_ds, ds);
-      issue_add_ab(dv, weights, shared.d_out[stage]), mma_commit();
+      issue_add_ab(dv, weights, shared.inputs[stage].d_out), mma_commit();
 
       // dQ is split by rows if the block has two panels of them, and otherwise by columns.
       const int row_panel = BM == 128 ? group : 0, column = BM == 128 ? 0 : 64 * group;
       wait_for_ds();
       issue_atb<false>(dq, all_ds, row_panel, shared.k, column), mma_commit();
-      issue_add_ab(dk, ds, shared.q[stage]), mma_commit();
+      issue_add_ab(dk, ds, shared.inputs[stage].q), mma_commit();
 
       const Share share = outlet.open(step, row_panel, column);
       mma_wait<1>(), pin(dq);
@@ -90,6 +78,61 @@ class Consumer {
       mma_wait<0>(), pin(dk), pin(dv);
       input.release();
     });
+    write(p.dv, dv, 1.f, tile), write(p.dk, dk, p.scale, tile);
+  }
+
+  // TALL: the same division, with a third fewer operands to read from shared memory for each score. The scores, dP and
+  // dQ take turns in the same registers, and dV and dK are issued in parts, to run under the arithmetic for the next.
+  template <bool>
+  DEV void own_keys_tall(const Tile& tile) {
+    float dk[D / 2] = {}, dv[DV / 2] = {};
+    walk(tile, [&](const Step& step) {
+      const int stage = input.stage();
+      const auto& [d_out, q] = shared.inputs[stage];
+      float s[BM / 2], dp[BM / 2], dq[D / 2];
+      u32 ds[BM / 4];
+      TallWeights weights;
+      input.wait();
+      const ByQuery lse(shared.lse[stage]);
+      if (group == 1) named_sync(TURN, 256);
+      issue_abt(s, shared.k, key_offset(), q), mma_commit();
+      if (group == 0) named_arrive(TURN, 256);
+
+      mma_wait<0>(), pin(s);
+      step.subtract_lse(s, lse), step.mask(s);
+      weights.exponentiate<0, 48>(s), issue_add_part<0, 48>(dv, weights.packed, d_out), mma_commit();
+      weights.set_aside(s);
+      weights.exponentiate<48, 96>(s), issue_add_part<48, 96>(dv, weights.packed, d_out), mma_commit();
+      weights.exponentiate<96, BM>(s), issue_add_part<96, BM>(dv, weights.packed, d_out), mma_commit();
+
+      const PerColumn<BM>::Reader<0> minus_delta(shared.delta[stage]);
+      mma_wait<2>();
+      UNROLL for (int i = 0; i < BM / 2; i++) dp[i] = minus_delta[i];
+      issue_abt<true>(dp, shared.v, key_offset(), d_out), mma_commit();
+      outlet.wait_for_others();  // who were reading the last dS
+
+      mma_wait<0>(), pin(dp), pin(dv);
+      v.release_if(step.last);
+      weights.multiply(dp);
+      pack_part<0, 48>(ds, dp), issue_add_part<0, 48>(dk, ds, q), mma_commit();
+      pin(dp), pack_part<48, BM>(ds, dp), publish_ds(shared.ds[0], ds);
+      issue_add_part<48, BM>(dk, ds, q), mma_commit();
+
+      const Share share = outlet.open(step, group, 0);
+      wait_for_ds();
+      mma_wait<1>();
+      if (!CLEARED) outlet.fetch(dq, share, step);
+      issue_atb<!CLEARED>(dq, shared.ds[0], group, shared.k, 0), mma_commit();
+
+      // The first warpgroup's dQ overwrites d_out, which is done with. The second's overwrites q, once both have dK.
+      mma_wait<1>(), pin(dk);
+      input.release();
+      if (group == 1) input.wait_for_others();
+      mma_wait<0>(), pin(dq);
+      k.release_if(step.last);
+      outlet.deliver(dq, share, step), outlet.close();
+    });
+    outlet.wait_for_others();
     write(p.dv, dv, 1.f, tile), write(p.dk, dk, p.scale, tile);
   }
 
@@ -106,21 +149,21 @@ class Consumer {
       input.wait();
       const ByQuery lse(shared.lse[stage]);
       if (group == 1) named_sync(TURN, 256);
-      issue_abt(s, shared.k, key_offset(), shared.q[stage]), mma_commit();
+      issue_abt(s, shared.k, key_offset(), shared.inputs[stage].q), mma_commit();
       if (group == 0) named_arrive(TURN, 256);
 
       mma_wait<0>(), pin(s);
       step.subtract_lse(s, lse), step.exponentiate(s);
       pack(weights, s);
       const ByQuery delta(shared.delta[stage]);
-      issue_abt(dp, shared.v, key_offset(), shared.d_out[stage]), mma_commit();
-      issue_add_ab(dv, weights, shared.d_out[stage]), mma_commit();
+      issue_abt(dp, shared.v, key_offset(), shared.inputs[stage].d_out), mma_commit();
+      issue_add_ab(dv, weights, shared.inputs[stage].d_out), mma_commit();
 
       mma_wait<1>(), pin(dp);
       v.release_if(step.last);
       unpack(s, weights), step.differentiate(s, dp, delta);
       pack(ds, dp), publish_ds(all_ds, ds);
-      issue_add_ab(dk, ds, shared.q[stage]), mma_commit();
+      issue_add_ab(dk, ds, shared.inputs[stage].q), mma_commit();
       wait_for_ds();
       mma_wait<0>(), pin(dv), pin(dk);
       input.release();
@@ -137,13 +180,6 @@ class Consumer {
     write(p.dv, dv, 1.f, tile), write(p.dk, dk, p.scale, tile);
   }
 
-  // dQ needs the dS of both warpgroups' keys.
-  DEV void publish_ds(Matrix<BN, BM>& all_ds, const u32 (&ds)[BM / 4]) {
-    all_ds.write(ds, key_offset());
-    __syncwarp(), barrier_arrive_if(address(&shared.ds_written), lane() == 0);
-  }
-  DEV void wait_for_ds() { barrier_wait(address(&shared.ds_written), ds_count++ % 2), fence_async_shared(); }
-
   // Other wide heads: dK and dV of 64 keys each fill a warpgroup's registers. The first computes P, dV and the first
   // panels of dQ. It hands over P, or if JOINT the masked scores...
   template <bool>
@@ -159,14 +195,14 @@ class Consumer {
       };
       input.wait();
       const ByQuery lse(shared.lse[stage]);
-      issue_abt(s, shared.k, 0, shared.q[stage]), mma_commit();
+      issue_abt(s, shared.k, 0, shared.inputs[stage].q), mma_commit();
 
       mma_wait<0>(), pin(s);
       v.release_if(step.last);
       if (JOINT) step.mask(s), hand_over(), step.differentiate_jointly<false>(s, no_dp, shared, stage);
       if (!JOINT) step.subtract_lse(s, lse), step.exponentiate(s);
       pack(weights, s);
-      issue_add_ab(dv, weights, shared.d_out[stage]), mma_commit();
+      issue_add_ab(dv, weights, shared.inputs[stage].d_out), mma_commit();
       if (!JOINT) hand_over();
 
       mma_wait<0>(), pin(dv);
@@ -186,7 +222,7 @@ class Consumer {
       u32 ds[BM / 4];
       input.wait();
       const ByQuery delta(shared.delta[stage]);
-      issue_abt(dp, shared.v, 0, shared.d_out[stage]), mma_commit();
+      issue_abt(dp, shared.v, 0, shared.inputs[stage].d_out), mma_commit();
 
       mma_wait<0>(), pin(dp);
       v.release_if(step.last);
@@ -195,7 +231,7 @@ class Consumer {
       JOINT ? step.differentiate_jointly<true>(s, dp, shared, stage) : step.differentiate(s, dp, delta);
       pack(ds, dp);
       shared.ds[0].write(ds), fence_async_shared();
-      issue_add_ab(dk, ds, shared.q[stage]), mma_commit();
+      issue_add_ab(dk, ds, shared.inputs[stage].q), mma_commit();
       named_sync(DS_WRITTEN, 256);
 
       mma_wait<0>(), pin(dk);
@@ -214,33 +250,6 @@ class Consumer {
     mma_wait<0>(), pin(dq);
     k.release_if(step.last);
     outlet.deliver(dq, share, step), outlet.close();
-  }
-
-  DEV int key_offset() const { return SPLIT_KEYS ? 64 * group : 0; }
-
-  template <class Body>
-  DEV void walk(const Tile& tile, Body body) {
-    if (uniform(tile.end) == 0) return;
-    const int key = uniform(tile.row) + key_offset();
-    Blocks whole = interior<BM>(tile, key, 0);
-    if (uniform(key + 64 > tile.outer.length)) whole.end = 0;
-    k.wait(), v.wait();
-    for_each_step(p, tile, [&](const Walk& walk, int head, bool last) {
-      body(Step(p, tile, key, walk, head, last, !whole.contains(walk.block), SPLIT_KEYS || group == 0));
-    });
-    k.advance(), v.count = k.count;
-  }
-
-  template <int C>
-  DEV void write(const Target& target, const float (&x)[C], float factor, const Tile& tile) const {
-    if (SPLIT_KEYS && target.item_bytes == 2) {
-      // Both warpgroups are done with the next step's dS, and each warp takes the rows that it will write then.
-      auto& stage = ((Matrix<64, 64>*)&shared.ds[ds_count % 2])[group];
-      return target.store(x, {factor, factor}, stage, tile.outer, tile.row + key_offset(), tile.part);
-    }
-    UNROLL for (int r = 0; r < 2; r++) {
-      write_gradient(target, p.adds_dk, x, r, factor, tile.outer, tile.row + key_offset() + own_row(r), tile.part);
-    }
   }
 };
 

@@ -3,11 +3,18 @@
 #pragma once
 #include "backward_scores.cuh"
 
+// TALL: lets the stage be loaded again, once the copy engine has read the share from it. Run by one lane.
+DEV void return_stage(Shared& shared, int slot) {
+  if (TALL) bulk_wait_read(), barrier_arrive_if(address(&shared.dq_sent[slot]), true);
+}
+
 // Without a ticket, the stage is free as soon as it has been read.
-DEV void add_share(Pipe<2>& pipe, float4* sum, u32 stage, u32 bytes) {
+DEV void add_share(Shared& shared, Pipe<2>& pipe, float4* sum, int slot, u32 bytes) {
   const Pipe<2> published = pipe;
   pipe.publish(), published.wait_released();
-  if (STAGE_DQ && lane() == 0) fence_async_shared(), bulk_add(sum, stage, bytes), bulk_wait_read();
+  if (!STAGE_DQ || lane() != 0) return;
+  fence_async_shared(), bulk_add(sum, address(shared.dq_stage(slot)), bytes);
+  TALL ? return_stage(shared, slot) : bulk_wait_read();
 }
 
 // Sees a step's share into the sum. That takes several trips to L2, so two warps take the steps in turn.
@@ -18,10 +25,10 @@ DEV void sum_dq(const Parameters& p, Shared& shared, int slot) {
   Pipe<2> pipe(shared.dq_barriers);
   shared.errands.for_each([&](const Errand& errand) {
     if (pipe.stage() != slot) return pipe.wait(), pipe.advance();
-    const u32 index = uniform(errand.index), bytes = uniform(errand.bytes), stage = address(shared.dq[slot]);
+    const u32 index = uniform(errand.index), bytes = uniform(errand.bytes), stage = address(shared.dq_stage(slot));
     if (uniform(p.dq_sum.is_crowd(errand.count))) {
       if (lane() == 0) shared.tickets[slot] = {false, false};
-      return add_share(pipe, p.dq_sum.at(index), stage, bytes);
+      return add_share(shared, pipe, p.dq_sum.at(index), slot, bytes);
     }
     u64* const ledger = p.dq_sum.ledgers + index;
     const u64 seen = !p.dq_sum.ordered && lane() == 0 ? fetch_add_acquire(ledger, 1) : 0;
@@ -33,7 +40,7 @@ DEV void sum_dq(const Parameters& p, Shared& shared, int slot) {
       while (early && load_acquire(ledger) >> 32 < due) continue;
       if (STAGE_DQ) fence_async_global();
     };
-    const bool sends = STAGE_DQ && !ticket.last, fetches = STAGE_DQ && ticket.last && !ticket.first;
+    const bool sends = STAGE_DQ && !ticket.last, fetches = STAGE_DQ && !TALL && ticket.last && !ticket.first;
 
     if (lane() == 0) {
       if (!sends) wait_turn();
@@ -48,8 +55,9 @@ DEV void sum_dq(const Parameters& p, Shared& shared, int slot) {
       fence_async_shared();  // on behalf of the consumers, whom it would hold up
       wait_turn();
       ticket.first ? bulk_store(p.dq_sum.at(index), stage, bytes) : bulk_add(p.dq_sum.at(index), stage, bytes);
-      bulk_wait_written(), fence_async_global();
     }
+    return_stage(shared, slot);
+    if (sends) bulk_wait_written(), fence_async_global();
     add_release(ledger, 1ull << 32);
   });
 }
@@ -59,7 +67,7 @@ DEV void add_dq(const Parameters& p, Shared& shared, int slot) {
   Pipe<2> pipe(shared.dq_barriers);
   shared.errands.for_each([&](const Errand& errand) {
     if (!STAGE_DQ || pipe.stage() != slot) return pipe.advance();
-    add_share(pipe, p.dq_sum.at(uniform(errand.index)), address(shared.dq[slot]), uniform(errand.bytes));
+    add_share(shared, pipe, p.dq_sum.at(uniform(errand.index)), slot, uniform(errand.bytes));
   });
 }
 
@@ -84,9 +92,9 @@ class DqOutlet {
     const DqSum& sum = step.p.dq_sum;
     const int strip = 4 * row_panel + warp_in_group();
     float4* const start =
-        STAGE_DQ ? shared.dq[pipe.stage()] : sum.at(shared.strip_index(sum, step.tile, step.block, step.head));
+        STAGE_DQ ? shared.dq_stage(pipe.stage()) : sum.at(shared.strip_index(sum, step.tile, step.block, step.head));
     const bool inside = STAGE_DQ || uniform(step.block * BM + 16 * strip < step.tile.inner.length);
-    if (STAGE_DQ || !CLEARED) pipe.wait();
+    if ((STAGE_DQ && !TALL) || !CLEARED) pipe.wait();
     const Ticket ticket = shared.tickets[pipe.stage()];
     return {{!CLEARED && uniform(ticket.first), !CLEARED && uniform(ticket.last)},
             row_panel,
@@ -104,6 +112,23 @@ class DqOutlet {
       UNROLL for (int i = 0; i < 4; i++) dq[4 * j + i] = (SPLIT_KEYS ? dq[4 * j + i] : -0.f) + (&x.x)[i];
     });
   }
+
+  // TALL: likewise, but as the product's start, and straight from L2. The other tickets start from zero.
+  template <int C>
+  DEV void fetch(float (&dq)[C], const Share& share, const Step& step) const {
+    clear(dq);
+    if (!share.ticket.last || share.ticket.first) return;
+    const DqSum& sum = step.p.dq_sum;
+    const int strip = unhoisted(4 * share.row_panel + warp_in_group());
+    const float4* const from = sum.at(shared.strip_index(sum, step.tile, step.block, step.head) + strip) + lane();
+    const int octets = step.block * BM + 16 * strip < step.tile.inner.length ? sum.octets : 0;
+    UNROLL for (int j = 0; j < C / 4; j++) {
+      if (j < octets) ((float4*)dq)[j] = __ldcg(from + 32 * j);
+    }
+  }
+
+  // Waits until every warp has closed the last share.
+  DEV void wait_for_others() const { pipe.wait_for_others(); }
 
   template <int C>
   DEV static void deliver(const float (&dq)[C], const Share& share, const Step& step) {

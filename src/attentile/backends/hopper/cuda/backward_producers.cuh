@@ -47,7 +47,7 @@ DEV void describe_errand(const Parameters& p, const Shared& shared, const Tile& 
 }
 
 DEV void stream_queries(const Parameters& p, Shared& shared) {
-  constexpr u32 BYTES = sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + STREAMED * sizeof(shared.bias[0]);
+  constexpr u32 BYTES = sizeof(Inputs) + STREAMED * sizeof(shared.bias[0]);
   Pipe<STAGES> pipe(shared.step_barriers);
   const auto errands = [&](u32 count) { return Pipe<8>(shared.errands.barriers, count); };
   static_assert(STAGES == 2, "the errands are counted by the steps' pipe");
@@ -60,14 +60,14 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
       const int rows = tile.inner.length - start - lane();
       UNROLL for (int i = 0; i < BM / 32; i++) lse[i] = 32 * i < rows ? __ldg(p.lse + at + 32 * i) : -INF;
       UNROLL for (int i = 0; i < BM / 32; i++) delta[i] = 32 * i < rows ? __ldg(p.delta + at + 32 * i) : 0.f;
-      pipe.wait_free();
+      TALL ? barrier_wait(address(&shared.dq_sent[stage]), pipe.count / 2 % 2 ^ 1) : pipe.wait_free();
       UNROLL for (int i = 0; i < BM / 32; i++) {
         shared.lse[stage].set(32 * i + lane(), lse[i] == -INF ? INF : lse[i] * (JOINT ? 1.f : LOG2E));
-        shared.delta[stage].set(32 * i + lane(), lse[i] == -INF ? 0.f : delta[i]);
+        shared.delta[stage].set(32 * i + lane(), lse[i] == -INF ? 0.f : TALL ? -delta[i] : delta[i]);
       }
       pipe.fill(BYTES, [&](u32 barrier) {
-        p.q.load(shared.q[stage], barrier, tile.inner, start, head);
-        p.d_out.load(shared.d_out[stage], barrier, tile.inner, start, head);
+        p.q.load(shared.inputs[stage].q, barrier, tile.inner, start, head);
+        p.d_out.load(shared.inputs[stage].d_out, barrier, tile.inner, start, head);
         if (STREAMED) p.bias.load(shared.bias[stage], barrier, {tile.sequence}, start, head, tile.row);
       });
       appetite.loaded(walk);

@@ -3,7 +3,7 @@
 #include "backward_shared.cuh"
 #include "mask.cuh"
 
-using ByQuery = PerColumn<BM>::Reader<JOINT ? 0 : WIDE_KEYS ? 2 : BM == 64 ? 4 : 3>;
+using ByQuery = PerColumn<BM>::Reader<JOINT ? 0 : WIDE_KEYS ? 2 : TALL ? 6 : BM == 64 ? 4 : 3>;
 
 // One step of a tile, as a warpgroup sees it.
 struct Step {
@@ -32,7 +32,7 @@ struct Step {
   // Sets what is dropped to -inf.
   DEV void mask(float (&s)[BM / 2]) const {
     bits.apply(s);
-    if (edge) mask_edges(s, tile, key, block);
+    if (edge) mask_edges(s, tile, TALL ? (int)unhoisted(key) : key, block);
   }
 
   DEV void subtract_lse(float (&s)[BM / 2], const ByQuery& lse) const {
@@ -77,4 +77,37 @@ struct Step {
     for_each_score<BM / 2>(differentiate_one, s, dp);
     if (GRADIENTS) p.hooks.add_sums(site(0), sums);
   }
+};
+
+// A TALL step's P, in 16 bits, from the exponentials until it meets dP.
+//
+// ptxas keeps what products read and write in 212 registers, of which dK, dV and dP take 192. So only the last 80
+// columns can stay where dV read them, and the first 48 are set aside in other registers.
+class TallWeights {
+ public:
+  u32 packed[BM / 4];
+
+  template <int FROM, int TO>
+  DEV void exponentiate(float (&s)[BM / 2]) {
+    if (FROM > 0) pin(s);
+    UNROLL for (int i = FROM / 2; i < TO / 2; i++) s[i] = exp2_fast(s[i]);
+    pack_part<FROM, TO>(packed, s);
+  }
+
+  // Each pair is swapped, or the compiler would see that it has these values already.
+  DEV void set_aside(const float (&s)[BM / 2]) {
+    UNROLL for (int i = 0; i < ASIDE; i++) swapped[i] = pack(s[2 * i + 1], s[2 * i]);
+  }
+
+  DEV void multiply(float (&x)[BM / 2]) {
+    pin(swapped), pin((u32(&)[BM / 4 - ASIDE]) packed[ASIDE]);
+    UNROLL for (int i = 0; i < BM / 4; i++) {
+      x[2 * i] *= i < ASIDE ? unpack(swapped[i]).y : unpack(packed[i]).x;
+      x[2 * i + 1] *= i < ASIDE ? unpack(swapped[i]).x : unpack(packed[i]).y;
+    }
+  }
+
+ private:
+  static constexpr int ASIDE = 48 / 4;
+  u32 swapped[ASIDE];
 };

@@ -6,6 +6,9 @@ constexpr int CONSUMER_WARPS = 8;
 // Plain attention takes its exponentials while dP is still running. A score function or dropout needs both at once.
 constexpr bool JOINT = SCORE_HOOK || DROPOUT;
 constexpr bool WIDE_KEYS = SPLIT_KEYS && D > 128;
+// 128 queries of a head over dim 64 leave shared memory no room for a second dS, nor for dQ, which takes the place of
+// its step's inputs.
+constexpr bool TALL = BM == 128 && D > 64;
 
 // Where a tile stands among those that meet a block of queries.
 struct alignas(2) Ticket {
@@ -19,31 +22,40 @@ struct Errand {
   u32 rank, count;  // how many tiles before this one meet the block (only if the sums are ordered), and how many in all
 };
 
+struct Inputs {
+  Matrix<BM, DV> d_out;
+  Matrix<BM, D> q;
+};
+
 struct Shared {
   Matrix<BN, D> k;
   Matrix<BN, DV> v;
-  Matrix<BM, D> q[STAGES];
-  Matrix<BM, DV> d_out[STAGES];
-  Matrix<BN, BM> ds[SPLIT_KEYS ? 2 : 1];  // transposed, like the scores
+  Inputs inputs[STAGES];
+  Matrix<BN, BM> ds[SPLIT_KEYS && !TALL ? 2 : 1];  // transposed, like the scores
   Optional<STREAMED, Matrix<BM, BN>, STAGES> bias;
-  float4 dq[2][STAGE_DQ ? BM * D / 4 : 1];       // strips, as in DqSum
-  float4 weights[SPLIT_KEYS ? 1 : BN * BM / 4];  // from one warpgroup to the other, in register order
-  PerColumn<BM> lse[STAGES], delta[STAGES];      // the LSE in base 2 unless JOINT; +inf where a row has no weights
-  int first_strips[Queue::SLOTS];                // of each queued tile's sequence
-  Ticket tickets[2];
+  Optional<STAGE_DQ && !TALL, float4[BM * D / 4], 2> dq;  // strips, as in DqSum
+  float4 weights[SPLIT_KEYS ? 1 : BN * BM / 4];           // from one warpgroup to the other, in register order
+  PerColumn<BM> lse[STAGES];                              // in base 2 unless JOINT; +inf where a row has no weights
+  PerColumn<BM> delta[STAGES];                            // negated if TALL
+  int first_strips[Queue::SLOTS];                         // of each queued tile's sequence
   Queue queue;
   Ring<Errand, 8> errands;
   Barriers<1> k_barriers, v_barriers;
   Barriers<STAGES> step_barriers;  // of q, d_out, bias, lse and delta together
   Barriers<2> dq_barriers;         // full: the ticket is there, and dq is free
   u64 ds_written;
+  u64 dq_sent[2];  // TALL: the stage may be loaded again
+  Ticket tickets[2];
 
   DEV void init(const Plan& plan) {
     queue.init(1 + CONSUMER_WARPS, plan), errands.barriers.init(1, 2);
     k_barriers.init(1, CONSUMER_WARPS), v_barriers.init(1, CONSUMER_WARPS);
     step_barriers.init(1, CONSUMER_WARPS), dq_barriers.init(1, CONSUMER_WARPS);
     barrier_init(address(&ds_written), CONSUMER_WARPS);
+    if (TALL) barrier_init(address(&dq_sent[0]), 1), barrier_init(address(&dq_sent[1]), 1);
   }
+
+  DEV float4* dq_stage(int stage) { return TALL ? (float4*)&inputs[stage] : dq[stage]; }
 
   // The index in DqSum of a block's first strip.
   DEV u32 strip_index(const DqSum& sum, const Tile& tile, int block, int head) const {
@@ -56,7 +68,8 @@ struct Shared {
 template <class Visit>
 DEV void for_each_step(const Parameters& p, const Tile& tile, Visit visit) {
   const int head = uniform(tile.head) * p.fan;
-  if constexpr (MASK_HOOK || WIDE_KEYS) {  // out of one loop, ptxas hoists less, and these have no registers to spare
+  // Out of one loop, ptxas hoists less, and these have no registers to spare.
+  if constexpr (MASK_HOOK || WIDE_KEYS || TALL) {
     int member = 0;
     NO_UNROLL for (Walk walk(tile, p.map); !walk.done();) {
       const bool last = member == p.fan - 1;

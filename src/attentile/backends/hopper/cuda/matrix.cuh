@@ -37,6 +37,12 @@ DEV void pack(u32 (&to)[N], const float (&from)[2 * N]) {
   UNROLL for (int i = 0; i < N; i++) to[i] = pack<BRAIN>(from[2 * i], from[2 * i + 1]);
 }
 
+// Only columns FROM to TO.
+template <int FROM, int TO, int N>
+DEV void pack_part(u32 (&to)[N], const float (&from)[2 * N]) {
+  UNROLL for (int i = FROM / 4; i < TO / 4; i++) to[i] = pack(from[2 * i], from[2 * i + 1]);
+}
+
 template <int N>
 DEV void unpack(float (&to)[2 * N], const u32 (&from)[N]) {
   UNROLL for (int i = 0; i < N; i++) to[2 * i] = unpack(from[i]).x, to[2 * i + 1] = unpack(from[i]).y;
@@ -77,7 +83,10 @@ struct alignas(1024) Matrix {
     UNROLL for (int step = 0; step < COLUMNS / 16; step++) load_matrices(r + 4 * step, lane_address(row, step));
   }
   DEV void write(const u32 (&r)[COLUMNS / 4], int row = 0) {
-    UNROLL for (int step = 0; step < COLUMNS / 16; step++) store_matrices(lane_address(row, step), r + 4 * step);
+    const u32 first = unhoisted(lane_address(row, 0));
+    UNROLL for (int step = 0; step < COLUMNS / 16; step++) {
+      store_matrices((first ^ step % 4 * 32) + step / 4 * PANEL_BYTES, r + 4 * step);
+    }
   }
 
   // Rows `row` to `row + 16` of the 64 columns from `column` on, as 16 columns of a warpgroup's packed registers.
@@ -122,13 +131,14 @@ struct PerColumn {
 
 // Each function below issues one product, which is complete only after mma_commit and mma_wait.
 
-// c = a[row : row + 64] @ b.T
-template <int M, int N, int K>
+// c = a[row : row + 64] @ b.T, plus c if ADD
+template <bool ADD = false, int M, int N, int K>
 DEV void issue_abt(float (&c)[N / 2], const Matrix<M, K>& a, int row, const Matrix<N, K>& b) {
   const u32 left = a.operand(row), right = b.operand();
+  if (ADD) pin(c);
   mma_fence();
   UNROLL for (int step = 0; step < K / 16; step++) {
-    mma_shared<false, false>(c, left + a.along_columns(step), right + b.along_columns(step), step > 0);
+    mma_shared<false, false>(c, left + a.along_columns(step), right + b.along_columns(step), ADD || step > 0);
   }
 }
 
@@ -148,6 +158,16 @@ DEV void issue_add_ab(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, int
   const u32 right = b.operand(0, panel);
   pin(c), pin(a), mma_fence();
   UNROLL for (int step = 0; step < K / 16; step++) {
+    mma_registers<true>(c, a + 4 * step, right + b.along_rows(step), true);
+  }
+}
+
+// c += a[:, FROM : TO] @ b[FROM : TO]. Other parts of the same sum may still be running.
+template <int FROM, int TO, int C, int K, int N>
+DEV void issue_add_part(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b) {
+  const u32 right = b.operand();
+  pin((u32(&)[(TO - FROM) / 4]) a[FROM / 4]), mma_fence();
+  UNROLL for (int step = FROM / 16; step < TO / 16; step++) {
     mma_registers<true>(c, a + 4 * step, right + b.along_rows(step), true);
   }
 }

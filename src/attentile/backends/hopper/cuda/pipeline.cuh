@@ -66,6 +66,12 @@ struct Pipe {
   DEV void wait() const { barrier_wait(full_barrier(), phase()); }
   DEV void release_if(bool condition) const { barrier_arrive_if(free_barrier(), condition && lane() == 0); }
   DEV void release() { release_if(true), advance(); }
+  // Until the other readers too have released the last stage, if there was one.
+  DEV void wait_for_others() const {
+    static_assert(POWER_OF_TWO);
+    Pipe last = *this;
+    last.count = unhoisted(count) - 1, last.wait_released();
+  }
 
  private:
   static constexpr bool POWER_OF_TWO = (STAGES & (STAGES - 1)) == 0;

@@ -31,6 +31,11 @@ DEV int warp_in_group() { return threadIdx.x / 32 % 4; }
 DEV int uniform(int x) { return __reduce_or_sync(WARP, x); }
 DEV bool uniform(bool x) { return __any_sync(WARP, x); }
 DEV int uniform(u32 x) { return uniform((int)x); }
+// Keeps what is computed from `x` inside a loop, where it takes no registers for long.
+DEV u32 unhoisted(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 DEV bool elected() {
   u32 one;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(one));

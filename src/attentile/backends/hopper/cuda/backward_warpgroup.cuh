@@ -1,0 +1,58 @@
+// What a consumer of the backward does around its products, whichever of them it has.
+#pragma once
+#include "backward_dq.cuh"
+
+class Warpgroup {
+ public:
+  DEV Warpgroup(const Parameters& p, Shared& shared, int group)
+      : p(p),
+        shared(shared),
+        group(group),
+        k(shared.k_barriers),
+        v(shared.v_barriers),
+        input(shared.step_barriers),
+        outlet(shared) {}
+
+ protected:
+  const Parameters& p;
+  Shared& shared;
+  const int group;
+  Pipe<1> k, v;
+  Pipe<STAGES> input;
+  DqOutlet outlet;
+  u32 ds_count = 0;
+
+  DEV int key_offset() const { return SPLIT_KEYS ? 64 * group : 0; }
+
+  template <class Body>
+  DEV void walk(const Tile& tile, Body body) {
+    if (uniform(tile.end) == 0) return;
+    const int key = uniform(tile.row) + key_offset();
+    Blocks whole = interior<BM>(tile, key, 0);
+    if (uniform(key + 64 > tile.outer.length)) whole.end = 0;
+    k.wait(), v.wait();
+    for_each_step(p, tile, [&](const Walk& walk, int head, bool last) {
+      body(Step(p, tile, key, walk, head, last, !whole.contains(walk.block), SPLIT_KEYS || group == 0));
+    });
+    k.advance(), v.count = k.count;
+  }
+
+  template <int C>
+  DEV void write(const Target& target, const float (&x)[C], float factor, const Tile& tile) const {
+    if (SPLIT_KEYS && target.item_bytes == 2) {
+      // Both warpgroups are done with the next step's dS, and each warp takes the rows that it will write then.
+      auto& stage = ((Matrix<64, 64>*)&shared.ds[TALL ? 0 : ds_count % 2])[group];
+      return target.store(x, {factor, factor}, stage, tile.outer, tile.row + key_offset(), tile.part);
+    }
+    UNROLL for (int r = 0; r < 2; r++) {
+      write_gradient(target, p.adds_dk, x, r, factor, tile.outer, tile.row + key_offset() + own_row(r), tile.part);
+    }
+  }
+
+  // dQ needs the dS of both warpgroups' keys.
+  DEV void publish_ds(Matrix<BN, BM>& all_ds, const u32 (&ds)[BM / 4]) {
+    all_ds.write(ds, key_offset());
+    __syncwarp(), barrier_arrive_if(address(&shared.ds_written), lane() == 0);
+  }
+  DEV void wait_for_ds() { barrier_wait(address(&shared.ds_written), ds_count++ % 2), fence_async_shared(); }
+};
