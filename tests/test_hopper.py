@@ -59,8 +59,30 @@ def test_a_score_that_overflows_the_frozen_max_under_a_mask(target):
     check(target, case, {"mask": spans(600, 128)})
 
 
+@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("cuts", [1, 3])
+def test_ordered_sums_from_the_last_keys(target, dim, dim_v, cuts, choose):
+    choose("mirrors", True), choose("query_cuts", cuts)
+    sizes = {"dim": dim, "dim_v": dim_v}
+    for case in (
+        target.dense(1000, heads=12, kv_heads=12, causal=True, **sizes),
+        target.dense(700, 333, causal=True, **sizes),
+        target.dense(130, 900, window=(200, 10), **sizes),
+        target.packed([1, 0, 300, 17, 200], [400, 50, 0, 129, 600], tail=21, **sizes),
+    ):
+        target.check(case, deterministic=True)
+
+
+def test_ordered_sums_from_the_last_keys_with_a_bias_and_dropout(target, choose):
+    choose("mirrors", True)
+    case, bias = target.dense(520, dim=128, causal=True), normal(target, 4, 520, 520, dtype=target.dtype)
+    check(target, case, lambda bias: {"bias": bias, "dropout_p": 0.1, "deterministic": True}, bias)
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_ordered_sums_repeat_a_hundred_times(target, dim):
+@pytest.mark.parametrize("mirrored", [False, True], ids=["first-keys-first", "last-keys-first"])
+def test_ordered_sums_repeat_a_hundred_times(target, dim, mirrored, choose):
+    choose("mirrors", mirrored)
     case = target.dense(2100, dim=dim, heads=8, causal=True)
     first = target.run(case, deterministic=True)
     for _ in range(99):

@@ -1,12 +1,13 @@
 """What can be known of the Hopper kernels without a GPU: they compile well, and their choices make sense."""
 
+import dataclasses
 import re
 
 import pytest
 import torch
 
 from attentile import options
-from attentile.backends.hopper import hooks, source, specs
+from attentile.backends.hopper import hooks, launch_backward, source, specs
 from attentile.jit import nvrtc
 from attentile.problem import Problem
 
@@ -42,6 +43,7 @@ TILES = {
     *(specs.backward_spec(True, dim, dim, cleared=True) for dim in (64, 128)),
     *(specs.backward_spec(True, 128, 128, adds=True, cleared=cleared) for cleared in (False, True)),
     specs.backward_spec(False, 128, 128),
+    *(specs.backward_spec(True, dim, dim, mirrored=True) for dim in (64, 128, 256)),
     specs.forward_spec(True, 128, 128, merges=True),
     specs.fp8_spec(False, 128, 128, hooks=hooks_of(softcap=30.0, mask=documents())),
     specs.forward_spec(False, 64, 64, long=True),
@@ -55,7 +57,7 @@ TILES = {
 
 
 def label(spec):
-    traits = ("latent", "fp8", "paged", "dropout", "hooks", "merges", "adds", "cleared")
+    traits = ("latent", "fp8", "paged", "dropout", "hooks", "merges", "adds", "cleared", "mirrored")
     return "-".join([source.name(spec), str(spec.outer_rows % 1024), *(x for x in traits if getattr(spec, x, None))])
 
 
@@ -112,6 +114,24 @@ def test_a_backward_tile_sums_its_whole_group_unless_the_card_would_idle():
 )
 def test_the_keys_of_the_middle_query(queries, keys, lower, upper, expected):
     assert specs.middle_keys(queries, keys, lower, upper) == expected
+
+
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "settings", "expected"),
+    [
+        (2048, 32, {}, "cleared"),
+        (2048, 32, {"upper": 0}, "tickets"),
+        (8192, 32, {"lower": -500, "upper": 0}, "tickets"),
+        (8192, 32, {"deterministic": True}, "tickets"),
+        (8192, 32, {"deterministic": True, "upper": 0}, "mirrored"),
+        (8192, 8, {"deterministic": True, "upper": 0}, "tickets"),
+        (1024, 32, {"deterministic": True, "upper": 0}, "tickets"),
+    ],
+)
+def test_how_dq_is_summed(length, kv_heads, settings, expected):
+    q, k = (torch.empty(1, length, heads, 128, dtype=torch.bfloat16, device="meta") for heads in (32, kv_heads))
+    spec = launch_backward._choose(dataclasses.replace(Problem(q, k, k, 1.0), **settings), None, None, 132)
+    assert (spec.cleared, spec.mirrored) == (expected == "cleared", expected == "mirrored")
 
 
 def test_few_keys_cut_their_queries_to_fill_the_card():

@@ -69,7 +69,7 @@ def plan(spec: specs.BackwardSpec, sizes: Sizes) -> Plan:
         fan,
         cuts,
         parts,
-        specs.backward_sections(units, fan, ordered),
+        specs.backward_sections(units, fan, ordered and not spec.mirrored),
         octets,
         crowd,
         min((key_tiles + batch) * kv_heads * parts, units),

@@ -10,6 +10,7 @@ from attentile.backends.hopper import backward_plan, hooks, parameters, replay, 
 from attentile.backends.hopper.parameters import ceil_div
 from attentile.jit import driver
 from attentile.problem import Gradients, Problem
+from attentile.variants import Hooks
 
 
 class _Kernels:
@@ -34,19 +35,16 @@ def backward(
     """Head dims must be multiples of 8."""
     given = q, k, v, *_ = problem.q, problem.k, problem.v, out, lse, d_out
     batch, queries, keys, band = problem.batch, problem.queries, problem.keys, problem.upper - problem.lower
-    (entries, rows, _, d), (key_entries, key_rows, kv_heads, dv_dim) = q.shape, v.shape
+    (_, rows, _, d), (_, key_rows, kv_heads, dv_dim) = q.shape, v.shape
     buffers = problem.new_buffers()
     bound = hooks.bind(problem, buffers)
     streamed, bias = hooks.dense_bias(problem, bound.hooks) if specs.streams_bias(d, dv_dim) else (None, None)
-    plain = not (problem.deterministic or (bound.hooks and bound.hooks.mask))
-    seen = specs.middle_keys(entries * rows // batch, key_entries * key_rows // batch, problem.lower, problem.upper)
-    extras = (bound.hooks, streamed, problem.dropout is not None, problem.totals is not None)
-    traits = (q.dtype == torch.bfloat16, d, dv_dim, *extras)
-    cleared = plain and specs.clears_dq(_spec(*traits), seen)
-    spec, strips = _spec(*traits, cleared), tile_map.slots(rows, queries, batch, 16)
+    strips = tile_map.slots(rows, queries, batch, 16)
     lse, d_lse = lse.float().contiguous(), None if d_lse is None else d_lse.float().contiguous()
     with driver.Current(q.get_device()) as (device, stream):
-        kernels, multiprocessors = _load(spec, device), max(device.multiprocessors - problem.spare_multiprocessors, 2)
+        multiprocessors = max(device.multiprocessors - problem.spare_multiprocessors, 2)
+        spec = _choose(problem, bound.hooks, streamed, multiprocessors)
+        kernels = _load(spec, device)
         sizes = backward_plan.Sizes(q.shape, v.shape, batch, strips, band, problem.deterministic, multiprocessors)
         plan = backward_plan.plan(spec, sizes)
         dq_total, dk_total, dv_total = problem.totals or (None, None, None)
@@ -78,14 +76,14 @@ def backward(
             *(dq_sum, ledgers, strips, plan.octets, problem.deterministic, plan.crowd),
             *(*out_rows, *d_out_rows),
             *(lse.data_ptr(), parameters.pointer(d_lse), delta),
-            *(start, ((delta if cleared else dq_sum) - start) // 16, lse.numel()),
+            *(start, ((delta if spec.cleared else dq_sum) - start) // 16, lse.numel()),
             *(plan.fan, plan.cuts, problem.scale, dq is dq_total, dk is dk_total),
             parameters.dropout(problem),
             *(tiles.fields if tiles else tile_map.NO_MAP),
         )
         packed += bound.arguments
         launches = [(kernels.prepare.launch, plan.row_blocks, packed), (kernels.main.launch, plan.blocks, packed)]
-        if cleared or plan.crowd or (dq_total is None and (tiles or not _every_query_has_a_key(problem))):
+        if spec.cleared or plan.crowd or (dq_total is None and (tiles or not _every_query_has_a_key(problem))):
             launches.append((kernels.finish.launch, plan.strip_blocks, packed))
         if plan.parts > 1:
             launches.append((kernels.sum_parts.launch, *_sum_parts(plan.parts, dk_parts, dk, dv_parts, dv)))
@@ -99,6 +97,25 @@ def backward(
     return (dq, dk, dv, *buffers), replay.Launches(stream, scratch, launches) if in_place else None
 
 
+def _choose(
+    problem: Problem, functions: Hooks | None, streamed: int | None, multiprocessors: int
+) -> specs.BackwardSpec:
+    """The kernel for a call. They differ in how shares of dQ are summed, and each would be right for any lengths."""
+    (entries, rows, heads, d), (key_entries, key_rows, kv_heads, dv) = problem.q.shape, problem.v.shape
+    extras = functions, streamed, problem.dropout is not None, problem.totals is not None
+    traits = problem.q.dtype == torch.bfloat16, d, dv, *extras
+    spec = _spec(*traits)
+    if functions and functions.mask:
+        return spec
+    keys = key_entries * key_rows // problem.batch
+    seen = specs.middle_keys(entries * rows // problem.batch, keys, problem.lower, problem.upper)
+    if not problem.deterministic:
+        return _spec(*traits, cleared=specs.clears_dq(spec, seen))
+    triangular = _is_dense(problem) and problem.upper == 0 and problem.lower <= -keys and 4 * seen <= 3 * keys
+    tiles = problem.batch * heads * ceil_div(keys, spec.bn)
+    return _spec(*traits, mirrored=specs.mirrors(triangular, heads // kv_heads, tiles, multiprocessors))
+
+
 def _sum_parts(parts: int, dk_parts: int, dk: Tensor, dv_parts: int, dv: Tensor) -> tuple[int, bytes]:
     """That kernel's blocks and parameters."""
     packed = parameters.PARTS.pack(
@@ -109,8 +126,11 @@ def _sum_parts(parts: int, dk_parts: int, dk: Tensor, dv_parts: int, dv: Tensor)
     return 2 * ceil_div(max(dk.numel(), dv.numel()) // 4, source.HELPER_THREADS), packed
 
 
+def _is_dense(problem: Problem) -> bool:
+    """Whether the shapes tell the host every length and position."""
+    return all(x is None for x in (*problem.queries, *problem.keys))
+
+
 def _every_query_has_a_key(problem: Problem) -> bool:
     """In the band, as far as the host can tell."""
-    if any(x is not None for x in (*problem.queries, *problem.keys)):
-        return False
-    return problem.lower <= 0 <= problem.upper + min(problem.k.shape[1] - problem.q.shape[1], 0)
+    return _is_dense(problem) and problem.lower <= 0 <= problem.upper + min(problem.k.shape[1] - problem.q.shape[1], 0)

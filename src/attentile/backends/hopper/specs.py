@@ -79,6 +79,7 @@ class BackwardSpec(Spec):
     split_keys: bool = True  # the warpgroups divide the keys; otherwise they divide the products
     stage_dq: bool = True  # dQ leaves through shared memory; otherwise from registers
     cleared: bool = False  # the sum of dQ is cleared and converted by the helpers, so shares need no tickets
+    mirrored: bool = False  # tiles go out from the last keys, and stream from their first queries
     adds: bool = False  # whether gradients may be added to what is there
     producer_registers: int = 24
     consumer_registers: int = 240
@@ -167,11 +168,11 @@ def backward_spec(
     dropout: bool = False,
     adds: bool = False,
     cleared: bool = False,
+    mirrored: bool = False,
 ) -> BackwardSpec:
     d, dv = kernel_dims(d, dv)
-    spec = functools.partial(
-        BackwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout, adds=adds, cleared=cleared
-    )
+    spec = functools.partial(BackwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout)
+    spec = functools.partial(spec, adds=adds, cleared=cleared, mirrored=mirrored)
     if (d, dv) == (192, 128) and hooks is None and not dropout:
         return spec(bn=128, stage_dq=False)
     if d > 128:
@@ -203,9 +204,9 @@ def forward_section(multiprocessors: int, queries_per_key: int) -> int:
     return min(multiprocessors * max(queries_per_key, 1), 2048)
 
 
-def backward_sections(multiprocessors: int, fan: int, ordered: bool) -> tuple[int, int]:
+def backward_sections(multiprocessors: int, fan: int, chained: bool) -> tuple[int, int]:
     """Tiles to a section, and to the last one. Each streams `fan` heads, whose sums of dQ must stay in L2."""
-    if ordered:  # shares wait less when the tiles of a head start further apart
+    if chained:  # ordered shares wait less when the tiles of a head start further apart
         return 3 * multiprocessors // 2, 3 * multiprocessors // 2
     return max(multiprocessors // (2 * fan), 16), max(3 * multiprocessors // (2 * fan), multiprocessors // 2)
 
@@ -221,6 +222,15 @@ def clears_dq(spec: BackwardSpec, keys: int) -> bool:
     Where dQ leaves through its step's inputs, a wait for a ticket also holds up the next load.
     """
     return spec.d <= 128 and keys >= (2048 if spec.d > 64 and spec.bm == 128 else 4096)
+
+
+def mirrors(triangular: bool, group: int, tiles: int, multiprocessors: int) -> bool:
+    """Whether ordered sums should run from the last keys to the first.
+
+    In a causal triangle each tile is then a step behind the one it follows, and never waits. But the longest tiles go
+    out last, which takes many of them to make up for. A tile that sums a group of heads is longer, and waits little.
+    """
+    return triangular and group == 1 and tiles >= 6 * multiprocessors
 
 
 def middle_keys(queries: int, keys: int, lower: int, upper: int) -> int:

@@ -15,7 +15,7 @@ struct DqSum {
   u64* ledgers;  // [head][strip], at a block's first strip: tickets drawn (low word), and shares delivered (high word)
   int strips;    // of a head
   int octets;    // dim / 8
-  int ordered;   // tickets follow the keys, and every share waits for the one before it
+  int ordered;   // tickets follow the keys (from the last if MIRRORED), and each share waits for the one before
   int crowd;     // how many tiles make one; 0 if no number does
 
   DEV bool is_crowd(int tiles) const { return crowd > 0 && tiles >= crowd; }

@@ -7,7 +7,7 @@ DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
   Pipe<Queue::SLOTS> queue(shared.queue.barriers);
   for (u32 loads = 0;;) {
     Tile& tile = shared.queue.next_slot(queue);
-    if (!scheduler.next(tile)) {
+    if (!scheduler.next(tile, !MIRRORED)) {
       if (lane() == 0) tile.set_rowless(STOP);
       return queue.publish();
     }
@@ -31,11 +31,11 @@ DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
 DEV void describe_errand(const Parameters& p, const Shared& shared, const Tile& tile, int block, int head,
                          Errand& errand) {
   const int rows = min(tile.inner.length - block * BM, BM), own = tile.row / BN;
-  const int first = tiles_in_band(tile, block).first;
+  const auto [first, end] = tiles_in_band(tile, block);
   errand.order = WORK, errand.index = shared.strip_index(p.dq_sum, tile, block, head);
   errand.bytes = ceil_div(rows, 16) * p.dq_sum.strip_vectors() * 16;
   if (CLEARED) return;
-  errand.count = tiles_that_meet(p, tile, block), errand.rank = own - first;
+  errand.count = tiles_that_meet(p, tile, block), errand.rank = MIRRORED ? end - 1 - own : own - first;
   if (!MASK_HOOK || !p.dq_sum.ordered) return;
   const InnerRecord& record = p.map.inner[tile.inner_index + block];
   u32 rank = 0;
@@ -53,8 +53,8 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
   static_assert(STAGES == 2, "the errands are counted by the steps' pipe");
   shared.queue.for_each([&](const Tile& tile) {
     Appetite appetite(shared.queue, tile);
-    for_each_step(p, tile, [&](const Walk& walk, int head, bool) {
-      const int start = walk.block * BM, stage = pipe.stage();
+    for_each_step(p, tile, [&](const Walk& walk, int block, int head, bool) {
+      const int start = block * BM, stage = pipe.stage();
       float lse[BM / 32], delta[BM / 32];
       const u32 at = p.layout.row_index(tile.inner, head) + start + lane();
       const int rows = tile.inner.length - start - lane();
@@ -73,7 +73,7 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
       appetite.loaded(walk);
       auto last = errands(pipe.count - 1);
       last.wait_free();
-      describe_errand(p, shared, tile, walk.block, head, shared.errands.tiles[last.stage()]);
+      describe_errand(p, shared, tile, block, head, shared.errands.tiles[last.stage()]);
       last.publish();
     });
   });

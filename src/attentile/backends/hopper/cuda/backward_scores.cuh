@@ -15,15 +15,15 @@ struct Step {
   bool edge;  // whether the band or the sequence's end may drop a score
   MaskBits<BM / 2> bits;
 
-  DEV Step(const Parameters& p, const Tile& tile, int key, const Walk& walk, int head, bool last, bool edge, bool masks)
+  DEV Step(const Parameters& p, const Tile& tile, int key, int block, int head, bool last, bool edge, bool partial)
       : p(p),
         tile(tile),
         key(key),
-        block(walk.block),
+        block(block),
         head(head),
         last(last),
         edge(edge),
-        bits(masks && walk.partial(), p.hooks, [&](int i) { return site(i); }) {}
+        bits(partial, p.hooks, [&](int i) { return site(i); }) {}
 
   DEV Site site(int i, float streamed = 0.f) const {
     return tile.origin.site(head, block * BM + own_column(i), key + own_row(half(i)), streamed);

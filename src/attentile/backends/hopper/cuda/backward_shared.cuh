@@ -63,24 +63,26 @@ struct Shared {
   }
 };
 
-// Calls `visit(walk, head, last)` for each step of a tile. Heads change fastest, so that in ordered sums a tile never
-// waits for the blocks that only the tile before it has.
+// Calls `visit(walk, block, head, last)` for each step of a tile. Heads change fastest, so that in ordered sums a tile
+// never waits for the blocks that only the tile before it has.
 template <class Visit>
 DEV void for_each_step(const Parameters& p, const Tile& tile, Visit visit) {
-  const int head = uniform(tile.head) * p.fan;
+  static_assert(!MIRRORED || !MASK_HOOK);
+  const int head = uniform(tile.head) * p.fan, mirror = MIRRORED ? uniform(tile.first + tile.end - 1) : 0;
+  const auto block = [&](const Walk& walk) { return MIRRORED ? mirror - walk.block : walk.block; };
   // Out of one loop, ptxas hoists less, and these have no registers to spare.
   if constexpr (MASK_HOOK || WIDE_KEYS || TALL) {
     int member = 0;
     NO_UNROLL for (Walk walk(tile, p.map); !walk.done();) {
       const bool last = member == p.fan - 1;
-      visit(walk, head + member, walk.last() && last);
+      visit(walk, block(walk), head + member, walk.last() && last);
       member = last ? 0 : member + 1;
       if (last) walk.advance();
     }
   } else {
     NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
       NO_UNROLL for (int member = 0; member < p.fan; member++) {
-        visit(walk, head + member, walk.last() && member == p.fan - 1);
+        visit(walk, block(walk), head + member, walk.last() && member == p.fan - 1);
       }
     }
   }

@@ -31,8 +31,8 @@ class Warpgroup {
     Blocks whole = interior<BM>(tile, key, 0);
     if (uniform(key + 64 > tile.outer.length)) whole.end = 0;
     k.wait(), v.wait();
-    for_each_step(p, tile, [&](const Walk& walk, int head, bool last) {
-      body(Step(p, tile, key, walk, head, last, !whole.contains(walk.block), SPLIT_KEYS || group == 0));
+    for_each_step(p, tile, [&](const Walk& walk, int block, int head, bool last) {
+      body(Step(p, tile, key, block, head, last, !whole.contains(block), (SPLIT_KEYS || group == 0) && walk.partial()));
     });
     k.advance(), v.count = k.count;
   }

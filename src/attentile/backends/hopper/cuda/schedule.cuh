@@ -36,8 +36,9 @@ class Scheduler {
   DEV Scheduler(const Layout& layout, const Plan& plan, const TileMap& map, Section& section)
       : layout(layout), plan(plan), map(map), section(section) {}
 
-  // Claims a tile and describes it. After it returns false it must not be called again.
-  DEV bool next(Tile& tile) {
+  // Claims a tile and describes it. After it returns false it must not be called again. The default order of a
+  // sequence's rows is the one that starts with the longest.
+  DEV bool next(Tile& tile, bool first_rows_first = KEYS_OUTER) {
     const u32 number = uniform(lane() == 0 ? atomicAdd(&plan.counters[0], 1) : 0);
     while (level > 0 || next_section()) {
       if (level == 0) continue;
@@ -49,7 +50,7 @@ class Scheduler {
         if (levels >= level && __popc(members & ((1u << lane()) - 1)) == member) {
           const int own_level = level - 1 - at / width;
           tile.sequence = section.sequence + lane(), tile.head = section.head + at % width % heads;
-          tile.row = (KEYS_OUTER ? levels - 1 - own_level : own_level) * OUTER_ROWS;
+          tile.row = (first_rows_first ? levels - 1 - own_level : own_level) * OUTER_ROWS;
         }
         __syncwarp();
         if (lane() == 0) tile.describe(layout);
