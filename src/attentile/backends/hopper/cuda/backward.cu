@@ -81,7 +81,7 @@ class Consumer : Warpgroup {
     write(p.dv, dv, 1.f, tile), write(p.dk, dk, p.scale, tile);
   }
 
-  // TALL: the same division, with a third fewer operands to read from shared memory for each score. The scores, dP and
+  // TALL: the same division, with a fifth fewer operands to read from shared memory for each score. The scores, dP and
   // dQ take turns in the same registers, and dV and dK are issued in parts, to run under the arithmetic for the next.
   template <bool>
   DEV void own_keys_tall(const Tile& tile) {
