@@ -131,6 +131,11 @@ class Problem:
         return self.q.shape[0] if offsets is None else offsets.shape[0] - 1
 
     @property
+    def dense(self) -> bool:
+        """Whether the shapes tell the host every length and position."""
+        return self.queries is self.keys is WHOLE or all(x is None for x in (*self.queries, *self.keys))
+
+    @property
     def key_rows(self) -> int:
         """The most keys that a sequence can have."""
         entries, rows, _, _ = self.k.shape

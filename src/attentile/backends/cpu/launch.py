@@ -9,7 +9,7 @@ from torch import Tensor
 from attentile.backends.cpu import plan
 from attentile.backends.cpu.spec import BLOCK, FEW_ROWS, Toolchain
 from attentile.backends.cpu.variant import PackedVariant
-from attentile.problem import WHOLE, Gradients, Problem
+from attentile.problem import Gradients, Problem
 
 _TENSOR, _ROW_VALUES = "Q5q", "Q3q"
 _UNIFORM = "16xq16xq3q8x"  # a Sequence whose entries, starts and key origin are 0
@@ -81,7 +81,7 @@ class _Call:
         q, k, v = problem.q, problem.k, problem.v
         (batch, queries, heads, dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
         group = heads // kv_heads
-        if problem.queries is problem.keys is WHOLE or all(x is None for x in (*problem.queries, *problem.keys)):
+        if problem.dense:
             # Each sequence is one batch entry, at the usual positions.
             shift = keys - queries
             table, lengths, band = 0, (queries, keys), (_near(problem.lower + shift), _near(problem.upper + shift))

@@ -111,7 +111,7 @@ def _choose(
     seen = specs.middle_keys(entries * rows // problem.batch, keys, problem.lower, problem.upper)
     if not problem.deterministic:
         return _spec(*traits, cleared=specs.clears_dq(spec, seen))
-    triangular = _is_dense(problem) and problem.upper == 0 and problem.lower <= -keys and 4 * seen <= 3 * keys
+    triangular = problem.dense and problem.upper == 0 and problem.lower <= -keys and 4 * seen <= 3 * keys
     tiles = problem.batch * heads * ceil_div(keys, spec.bn)
     return _spec(*traits, mirrored=specs.mirrors(triangular, heads // kv_heads, tiles, multiprocessors))
 
@@ -126,11 +126,6 @@ def _sum_parts(parts: int, dk_parts: int, dk: Tensor, dv_parts: int, dv: Tensor)
     return 2 * ceil_div(max(dk.numel(), dv.numel()) // 4, source.HELPER_THREADS), packed
 
 
-def _is_dense(problem: Problem) -> bool:
-    """Whether the shapes tell the host every length and position."""
-    return all(x is None for x in (*problem.queries, *problem.keys))
-
-
 def _every_query_has_a_key(problem: Problem) -> bool:
     """In the band, as far as the host can tell."""
-    return _is_dense(problem) and problem.lower <= 0 <= problem.upper + min(problem.k.shape[1] - problem.q.shape[1], 0)
+    return problem.dense and problem.lower <= 0 <= problem.upper + min(problem.k.shape[1] - problem.q.shape[1], 0)

@@ -24,7 +24,7 @@ class TileMap:
     def __init__(self, problem: Problem, spec: ForwardSpec | BackwardSpec) -> None:
         assert spec.hooks is not None and spec.hooks.mask is not None
         varies = spec.hooks.mask.varies
-        by_sequence = bool(varies & graph.BY_BATCH) or any(x is not None for x in (*problem.queries, *problem.keys))
+        by_sequence = bool(varies & graph.BY_BATCH) or not problem.dense
         self._heads = problem.q.shape[2] if varies & graph.BY_HEAD else 1
         sides = [(problem.q.shape[1], problem.queries), (problem.key_rows, problem.keys)]
         (outer_rows, outer_spans), (inner_rows, inner_spans) = sides[::-1] if spec.keys_outer else sides

@@ -16,7 +16,7 @@ def build(plan: Plan, layout: Layout, scoring: Scoring) -> TileMap | None:
     problem, hooks, block = plan.problem, plan.hooks, plan.tiling.block
     if hooks.mask is None:
         return None
-    alike = not hooks.mask_by_batch and all(x is None for x in (*problem.queries, *problem.keys))
+    alike = not hooks.mask_by_batch and problem.dense
     other = problem.queries if plan.transposed else problem.keys
     entries = 1 if alike else plan.entries
     other_entries = 1 if alike or other.offsets is not None else problem.batch
