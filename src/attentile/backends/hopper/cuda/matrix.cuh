@@ -32,15 +32,15 @@ DEV float4 vector(const float (&x)[N], int j) {
   return {x[4 * j], x[4 * j + 1], x[4 * j + 2], x[4 * j + 3]};
 }
 
-template <bool BRAIN = BF16, int N>
-DEV void pack(u32 (&to)[N], const float (&from)[2 * N]) {
-  UNROLL for (int i = 0; i < N; i++) to[i] = pack<BRAIN>(from[2 * i], from[2 * i + 1]);
+// Only columns FROM to TO.
+template <int FROM, int TO, bool BRAIN = BF16, int N>
+DEV void pack_part(u32 (&to)[N], const float (&from)[2 * N]) {
+  UNROLL for (int i = FROM / 4; i < TO / 4; i++) to[i] = pack<BRAIN>(from[2 * i], from[2 * i + 1]);
 }
 
-// Only columns FROM to TO.
-template <int FROM, int TO, int N>
-DEV void pack_part(u32 (&to)[N], const float (&from)[2 * N]) {
-  UNROLL for (int i = FROM / 4; i < TO / 4; i++) to[i] = pack(from[2 * i], from[2 * i + 1]);
+template <bool BRAIN = BF16, int N>
+DEV void pack(u32 (&to)[N], const float (&from)[2 * N]) {
+  pack_part<0, 4 * N, BRAIN>(to, from);
 }
 
 template <int N>
@@ -152,24 +152,21 @@ DEV void issue_abt(float (&c)[C], u32 (&a)[K / 4], const Matrix<N, K>& b, int ro
   }
 }
 
-// c += a @ b[:, as many columns as c has, from a panel on]
-template <int C, int K, int N>
-DEV void issue_add_ab(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, int panel = 0) {
-  const u32 right = b.operand(0, panel);
-  pin(c), pin(a), mma_fence();
-  UNROLL for (int step = 0; step < K / 16; step++) {
-    mma_registers<true>(c, a + 4 * step, right + b.along_rows(step), true);
-  }
-}
-
-// c += a[:, FROM : TO] @ b[FROM : TO]. Other parts of the same sum may still be running.
+// c += a[:, FROM : TO] @ b[FROM : TO, as many columns as c has, from a panel on]
 template <int FROM, int TO, int C, int K, int N>
-DEV void issue_add_part(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b) {
-  const u32 right = b.operand();
+DEV void issue_add_part(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, int panel = 0) {
+  const u32 right = b.operand(0, panel);
+  if (TO - FROM == K) pin(c);  // otherwise, other parts of the same sum may still be running
   pin((u32(&)[(TO - FROM) / 4]) a[FROM / 4]), mma_fence();
   UNROLL for (int step = FROM / 16; step < TO / 16; step++) {
     mma_registers<true>(c, a + 4 * step, right + b.along_rows(step), true);
   }
+}
+
+// c += a @ b, likewise
+template <int C, int K, int N>
+DEV void issue_add_ab(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, int panel = 0) {
+  issue_add_part<0, K>(c, a, b, panel);
 }
 
 // c = a[:, one panel].T @ b[:, as many columns as c has, from `column` on], plus c if ADD. Only a product that stays
