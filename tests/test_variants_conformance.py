@@ -129,6 +129,21 @@ def test_a_row_of_least_bias_gives_the_mean(target):
 
 
 @everywhere
+def test_padded_rows_of_a_hugely_negative_bias_harm_no_gradient(target):
+    """The loss ignores them. Were their LSE rounded unlike their scores, zero would meet a weight of infinity."""
+    case, bias = target.dense(200, 264), normal(target, 200, 264, dtype=target.dtype)
+    padded = torch.arange(200, device=target.device) < 70
+    bias[padded] = -torch.logspace(4, 38, 70)[:, None].to(bias)
+    bias[0] = bias[:, :70] = torch.finfo(target.dtype).min
+
+    def ignoring_them(q, k, v, x):
+        out, lse = target.call(case, q, k, v, bias=x)
+        return out.masked_fill(padded[:, None, None], 0.0), lse.masked_fill(padded, -math.inf)
+
+    check(target, case, lambda x: {"bias": x.masked_fill(padded[:, None], -math.inf)}, bias, call=ignoring_them)
+
+
+@everywhere
 @pytest.mark.parametrize("shape", [(2, 4, 200, 300), (2, 1, 1, 300)], ids=str)
 def test_tensor_mask(target, shape):
     mask = integers(target, 0, 3, *shape) > 0
