@@ -89,6 +89,7 @@ class ShortSpec(ForwardSpec):
 class BackwardSpec(Spec):
     bm: int  # queries to a block
     stages: int
+    held: bool = False  # with one stage, the next block waits in registers
     whole: bool = False  # every sequence's keys are one tile
     ordered: bool = False  # dQ is summed in an order that repeats
     sums: bool = False  # a thread block takes several sequences, and sums the gradients of captured tensors over them
@@ -128,7 +129,7 @@ class BackwardSpec(Spec):
         """
         swizzled = self.pitch(self.d) % 128 == 0
         widths = [x for x in range(16, 65, 16) if self.d % x == 0 and not (swizzled and x == 48)]
-        room, warps = max(self.stack * self.bm, 32), self.warps * (2 if self.stages == 1 else 1)
+        room, warps = max(self.stack * self.bm, 32), self.warps * (2 if self.stages == 1 and not self.held else 1)
         pieces = [(m, x) for m in (1, 2) for x in widths if self.bm % (16 * m) == 0 and m * x <= room]
 
         def cost(piece: tuple[int, int]) -> int:

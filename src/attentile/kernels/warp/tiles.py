@@ -130,7 +130,7 @@ def _short_forward_tile(job: Job, warpgroups: bool) -> tuple[int, int, int]:
     if job.width > 64:
         return 64, 256 if not job.plain else 128 if warpgroups else 168, 8
     if not (job.plain and job.call.dense):
-        return 32, 128, 8
+        return 32, 80 if warpgroups and job.width <= 32 and job.call.dense and not job.call.dropout_p else 128, 8
     if warpgroups:
         return (32, 64, 16) if job.width <= 32 else (32, 80, 8)
     return 32, 80 if job.width <= 32 else 96, 8
@@ -143,6 +143,7 @@ def backward(job: Job) -> BackwardSpec:
         bn, blocks = 16 * warps * stack, _REGISTERS // (64 * warps * registers)
         whole = call.key_rows <= bn
         sizes: dict[str, Any] = {"warps": warps, "stack": stack, "bn": bn, "bm": bm, "stages": stages, "blocks": blocks}
+        sizes["held"] = stages == 1 and not whole and registers == 256 and _holds_a_block(job, warps, bm)
         return BackwardSpec(
             **job.traits, **sizes, whole=whole, mapped=not whole, ordered=call.deterministic and not whole
         )
@@ -154,6 +155,11 @@ def backward(job: Job) -> BackwardSpec:
     # Summing on chip is worth a tile of half the keys, and no less.
     summing = [dataclasses.replace(x, sums=True) for x in specs[:2]] if _shares_gradients(job) else []
     return next(x for x in (*summing, *specs) if fits(x))
+
+
+def _holds_a_block(job: Job, warps: int, bm: int) -> bool:
+    """Whether a role has the registers, 32 to a thread, to hold the next block of queries beside its own work."""
+    return job.plain and not job.fp32 and bm * job.width <= 1024 * warps
 
 
 def _short_backward_tiles(job: Job) -> list[tuple[int, ...]]:
@@ -179,7 +185,7 @@ def _backward_tiles(job: Job) -> list[tuple[int, ...]]:
         return smaller
     if job.width <= 128:
         return [*([(4, 2, 64, 2)] if _takes_all_registers(job) else []), (4, 2, 32, 2), (4, 2, 32, 1), *smaller]
-    return [(4, 1, 64, 1), (4, 1, 32, 1), (3, 1, 32, 1), *smaller[2:]]
+    return [(4, 1, 64, 1), *smaller[1:]]
 
 
 def _shares_gradients(job: Job) -> bool:

@@ -22,6 +22,20 @@ DEV bool describe(const Parameters& p, Tile& tile, int head) {
   return true;
 }
 
+// If SUMS, a thread block's sequences come one after the other, and each would wait for memory. So the second role has
+// the inputs of the next one brought into L2.
+DEV void prefetch_next_sequence(const Parameters& p, const Tile& tile) {
+  const int sequence = tile.sequence + 1, key_head = p.sharers.quotient(tile.head);
+  if (sequence == p.layout.batch) return;
+  const Span queries = {sequence, 0, p.layout.queries.rows}, keys = {sequence, 0, p.layout.keys.rows};
+  prefetch_rows<DIM>(p.k, keys, key_head, role_thread(), ROLE_THREADS);
+  prefetch_rows<DIM_V>(p.v, keys, key_head, role_thread(), ROLE_THREADS);
+  prefetch_rows<DIM>(p.q, queries, tile.head, role_thread(), ROLE_THREADS);
+  prefetch_rows<DIM_V>(p.out, queries, tile.head, role_thread(), ROLE_THREADS);
+  prefetch_rows<DIM_V>(p.d_out, queries, tile.head, role_thread(), ROLE_THREADS);
+  if (role_thread() < queries.length) prefetch_l2(p.stats + p.layout.row_index(queries, tile.head) + role_thread());
+}
+
 // Calls `visit()` with `tile` set to each of the thread block's in turn. If ORDERED, those are every few tiles of one
 // head, whose shares of dQ one thread adds in one order. If SUMS, they are the same keys of several sequences.
 template <class Visit>
@@ -49,6 +63,9 @@ extern "C" __global__ void __launch_bounds__(2 * ROLE_THREADS, BLOCKS) backward(
 
   const KeyRole role(p, tile);
   if (SUMS) role.clear_sums(p);
-  for_each_tile(p, tile, [&] { role.run(); });
+  for_each_tile(p, tile, [&] {
+    if (WHOLE && SUMS) prefetch_next_sequence(p, tile);
+    role.run();
+  });
   if (SUMS) role.send_sums();
 }

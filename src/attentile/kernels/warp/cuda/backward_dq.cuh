@@ -16,9 +16,9 @@ DEV void send_warp_tile(const Parameters& p, const Tile& tile, const float (&dq)
   }
 }
 
-// The second role's warps share out its pieces. With one stage the first role waits for its loads, so it joins in.
+// The second role's warps share out its pieces. If the first role WAITS, it joins in.
 DEV void send_dq(const Parameters& p, const Tile& tile, Step step, u32 warp) {
-  constexpr int DQ_WARPS = STAGES == 1 ? 2 * WARPS : WARPS;
+  constexpr int DQ_WARPS = WAITS ? 2 * WARPS : WARPS;
   constexpr int ACROSS = D / DQ_COLUMNS, PIECES = ACROSS * BM / (16 * DQ_STACK);
   static_assert(D % DQ_COLUMNS == 0 && BM % (16 * DQ_STACK) == 0);
   NO_UNROLL for (u32 piece = uniform(warp); piece < PIECES; piece += DQ_WARPS) {

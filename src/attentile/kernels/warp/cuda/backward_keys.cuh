@@ -23,8 +23,9 @@ class KeyRole {
       add_product<BM>(dk, registers_of(ds), stage.q);
 
       sync_roles();
+      if (HELD && !steps.done()) sync_roles();
       send_dq(p, tile, step, role_thread() / 32);
-      if (STAGES == 1 && !steps.done()) sync_roles();
+      if (WAITS && !steps.done()) sync_roles();
     }
     UNROLL for (int i = 0; i < 2 * STACK; i++) {
       of_width<DIM>(p.dk).store(dk[i / 2], i % 2, p.scale, tile.outer, Step::key(tile, i / 2, i % 2), tile.part);

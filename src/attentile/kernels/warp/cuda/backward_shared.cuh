@@ -5,6 +5,8 @@
 constexpr int ROLE_THREADS = 32 * WARPS, WARP_KEYS = 16 * STACK;
 static_assert(BN == WARPS * WARP_KEYS);
 
+constexpr bool WAITS = STAGES == 1 && !HELD;  // whether the first role waits for its loads at every step
+
 DEV u32 role_thread() { return threadIdx.x % ROLE_THREADS; }
 DEV int warp_key() { return role_thread() / 32 * WARP_KEYS; }  // its first in the tile
 DEV void sync_roles() { named_sync(0, 2 * ROLE_THREADS); }

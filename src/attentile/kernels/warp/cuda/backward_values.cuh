@@ -10,13 +10,16 @@ class ValueRole {
   DEV void run() const {
     float dv[STACK][DV / 2] = {};
     Steps steps(p, tile);
-    if (!steps.done()) load(Shared::stage(0), steps.current());
+    Held held;
+    if (!steps.done()) HELD ? fetch(held, steps.current()) : load(Shared::stage(0), steps.current());
     NO_UNROLL for (int count = 0; !steps.done(); count++) {
       const Step step = steps.current();
       const Stage stage = Shared::stage(count);
       steps.advance();
-      await_copies(), sync_roles();
+      HELD ? put(held) : await_copies();
+      sync_roles();
       if (STAGES == 2 && !steps.done()) load(Shared::stage(count + 1), steps.current());
+      if (HELD && !steps.done()) fetch(held, steps.current());
 
       float s[STACK][BM / 2];
       set_product<BM>(s, rows_of(Shared::k(), warp_key()), stage.q);
@@ -25,8 +28,8 @@ class ValueRole {
       add_product<BM>(dv, registers_of(s), stage.d_out);
 
       if (STAGES == 1 || steps.done()) sync_roles();
-      if (STAGES == 1 && !steps.done()) load(stage, steps.current());
-      if (STAGES == 1) send_dq(p, tile, step, WARPS + role_thread() / 32);
+      if (WAITS && !steps.done()) load(stage, steps.current());
+      if (WAITS) send_dq(p, tile, step, WARPS + role_thread() / 32);
     }
     const float factor = DROPOUT ? p.dropout.scale : UNLIFT;
     UNROLL for (int i = 0; i < 2 * STACK; i++) {
@@ -38,13 +41,39 @@ class ValueRole {
   const Parameters& p;
   const Tile& tile;
 
+  using QueryLoader = Loader<BM, D, DIM, ROLE_THREADS>;
+  using GradientLoader = Loader<BM, DV, DIM_V, ROLE_THREADS>;
+
+  // If HELD: the thread's share of the next step's inputs.
+  struct Held {
+    QueryLoader::Held q;
+    GradientLoader::Held d_out;
+    uint4 terms;
+  };
+  static_assert(!HELD || (STAGES == 1 && !WHOLE && BM <= ROLE_THREADS));
+
+  DEV void fetch(Held& held, Step step) const {
+    const Span span = tile.inner;
+    const int first = step.block * BM, count = min(span.length - first, BM), row = span.start + first;
+    const u32 thread = unhoisted(role_thread());
+    QueryLoader({}, thread, count).fetch(held.q, p.q.at(span.entry, row, step.head), p.q.strides[1]);
+    GradientLoader({}, thread, count).fetch(held.d_out, p.d_out.at(span.entry, row, step.head), p.d_out.strides[1]);
+    held.terms = thread < count ? __ldg(p.terms + p.layout.row_index(span, step.head) + first + thread) : uint4{};
+  }
+
+  DEV static void put(const Held& held) {
+    const Stage stage = Shared::stage(0);
+    const u32 thread = unhoisted(role_thread());
+    QueryLoader(stage.q, thread, BM).put(held.q), GradientLoader(stage.d_out, thread, BM).put(held.d_out);
+    if (thread < BM) store_vector(stage.terms + 16 * thread, held.terms);
+  }
+
   DEV void load(const Stage& stage, Step step) const {
     const Span span = tile.inner;
     const int first = step.block * BM, count = span.length - first, row = span.start + first;
     const u32 thread = unhoisted(role_thread());
-    Loader<BM, D, DIM, ROLE_THREADS>(stage.q, thread, count).copy(p.q.at(span.entry, row, step.head), p.q.strides[1]);
-    Loader<BM, DV, DIM_V, ROLE_THREADS>(stage.d_out, thread, count)
-        .copy(p.d_out.at(span.entry, row, step.head), p.d_out.strides[1]);
+    QueryLoader(stage.q, thread, count).copy(p.q.at(span.entry, row, step.head), p.q.strides[1]);
+    GradientLoader(stage.d_out, thread, count).copy(p.d_out.at(span.entry, row, step.head), p.d_out.strides[1]);
     if constexpr (WHOLE) {
       const auto keep = [&](int place, uint4 terms) { store_vector(stage.terms + 16 * place, terms); };
       for_each_terms<BM, ROLE_THREADS>(p, span, first, step.head, thread, keep);

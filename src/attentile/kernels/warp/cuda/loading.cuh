@@ -64,6 +64,21 @@ class Loader {
     }
   }
 
+  // The same in two halves, between which the rows wait in registers.
+  using Held = uint4[PASSES][ceil_div(To::VECTORS, LANES)];
+  DEV void fetch(Held& held, const uint4* first, i64 stride) const {
+    const uint4* from = first + row * stride + vector;
+    UNROLL for (int pass = 0; pass < PASSES; pass++, from += STEP * stride) {
+      in_pass(pass,
+              [&](u32, int offset, bool read) { held[pass][offset / LANES] = read ? __ldg(from + offset) : uint4{}; });
+    }
+  }
+  DEV void put(const Held& held) const {
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+      in_pass(pass, [&](u32 at, int offset, bool) { store_vector(at, held[pass][offset / LANES]); });
+    }
+  }
+
   // From wherever `locate(row)` says, in FP8 if WIDENS. All loads of one kind are issued before any is waited for.
   template <bool WIDENS = false, class Locate>
   DEV void gather(Locate locate) const {
@@ -111,5 +126,14 @@ DEV void load_rows(Matrix<COLUMNS> to, const uint4* first, i64 stride, int count
     for_each_vector<COLUMNS, USED>(
         vector, [&](int offset, bool used) { copy_vector(own.moved(0, offset), from + offset, used && row < count); });
     own.at += step * to.PITCH;
+  }
+}
+
+// Brings a span's rows of one head into L2, by `threads` threads.
+template <int USED>
+DEV void prefetch_rows(const Strided& from, Span span, int head, u32 thread, int threads) {
+  NO_UNROLL for (int row = thread; row < span.length; row += threads) {
+    const uint4* const start = from.at(span.entry, span.start + row, head);
+    UNROLL for (int vector = 0; vector < USED * ITEM_BYTES / 16; vector += 4) prefetch_l2(start + vector);
   }
 }
