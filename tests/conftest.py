@@ -121,6 +121,8 @@ def target(request, monkeypatch, poison):
         target = dataclasses.replace(target, dtype=torch.float16)  # a T4's only type
     if target.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if target.backend == "hopper" and target.cuts is not None:
+        harness.force_filling(monkeypatch, target.cuts)
     if target.backend == "cpu" and not any(map(shutil.which, ("c++", "g++", "clang++"))):
         pytest.skip("needs a C++ compiler")
     if target.backend == "triton" and target.device == "cpu":

@@ -14,7 +14,9 @@ from harness import (
     CPU_BF16,
     CUDA,
     FP16,
+    HOPPER_CUT,
     HOPPER_FP16,
+    HOPPER_WIDE,
     TILED,
     WARP_FP16,
     Target,
@@ -32,7 +34,8 @@ JUMPS = {
     "round-128": [108, 116, *range(119, 131), 150],
     "hundreds": [200, 256, 300, 500, 1000],
 }
-on_range_targets = on(*CUDA, HOPPER_FP16, WARP_FP16, CPU, CPU_BF16, TILED)
+on_range_targets = on(*CUDA, HOPPER_FP16, HOPPER_CUT, HOPPER_WIDE, WARP_FP16, CPU, CPU_BF16, TILED)
+on_all_targets = on(*ALL_TARGETS, HOPPER_CUT, HOPPER_WIDE)
 directions = pytest.mark.parametrize("rising", [True, False], ids=["rising", "falling"])
 
 
@@ -139,7 +142,7 @@ def test_large_values_and_gradients(target):
     target.check(case)
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 @pytest.mark.parametrize("scale", [2.0**30, -(2.0**30)], ids=["positive", "negative"])
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 def test_scores_of_1e10(target, scale, causal):
@@ -149,10 +152,10 @@ def test_scores_of_1e10(target, scale, causal):
     target.check(case, fp32_scores=True)
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 @pytest.mark.parametrize("score", [1e10, -1e10], ids=str)
 def test_equal_scores_of_1e10(target, score):
-    case = forward_only(target.dense(150, KEYS, scale=score / 64, causal=True))
+    case = forward_only(target.dense(150, KEYS, scale=score / target.dim, causal=True))
     case.q.fill_(1)
     case.k.fill_(1)
     out, lse, *_ = target.run(case)
@@ -174,11 +177,11 @@ def test_rows_whose_first_blocks_are_masked(target, window, level):
 def test_masked_keys_score_highest(target, slope, window):
     """Their weights are infinite before the mask, and must not count in the maximum."""
     key = torch.arange(300) - 150
-    case = with_levels(target, slope * key[None], 300, window=window)
+    case = with_levels(target, slope * key[None], 300, window=window, dim_v=64)
     target.check(case, fp32_scores=True)
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 def test_nan_in_a_query(target, causal):
     case = target.dense(200, KEYS, batch=1, causal=causal)
@@ -186,10 +189,10 @@ def test_nan_in_a_query(target, causal):
     out, lse, dq, dk, dv = target.run(case)
     assert out[0, 77, 1].isnan().all() and lse[0, 1, 77].isnan() and dq[0, 77, 1].isnan().all()
     assert dk[0, :500, 0].isnan().all() and dv[0, :500, 0].isnan().all()
-    assert out.isnan().sum() == 64 and lse.isnan().sum() == 1 and dk[0, :, 1].isfinite().all()
+    assert out.isnan().sum() == target.dim and lse.isnan().sum() == 1 and dk[0, :, 1].isfinite().all()
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 @pytest.mark.parametrize("key", [0, 300, KEYS - 1])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf], ids=str)
 def test_nan_or_inf_in_a_key(target, key, bad):
@@ -202,7 +205,7 @@ def test_nan_or_inf_in_a_key(target, key, bad):
     assert out[0, :, 2:].isfinite().all() and lse[0, 2:].isfinite().all() and dq[0, :, 2:].isfinite().all()
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 def test_nan_in_every_key(target):
     """A maximum that skips NaN stays at -inf, as for a row without keys."""
     case = forward_only(target.dense(70, 300))
@@ -211,7 +214,7 @@ def test_nan_in_every_key(target):
     assert out.isnan().all() and lse.isnan().all()
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 @pytest.mark.parametrize("key", [0, 300, KEYS - 1])
 def test_nan_in_a_value(target, key):
     case = target.dense(200, KEYS, batch=1)
@@ -221,7 +224,7 @@ def test_nan_in_a_value(target, key):
     assert out.isnan().sum() == 200 * 2 and lse.isfinite().all()
 
 
-@on(*ALL_TARGETS)
+@on_all_targets
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf], ids=str)
 def test_nan_or_inf_in_a_gradient(target, bad):
     """Loss scaling relies on an overflow reaching the parameters' gradients."""

@@ -6,7 +6,22 @@ import oracle
 import pytest
 import torch
 import variant_oracle
-from harness import BF16, CPU, CPU_BF16, CUDA, FP32, HOPPER, HOPPER_FP16, TILED, TRITON, WARP_FP16, Target, on
+from harness import (
+    BF16,
+    CPU,
+    CPU_BF16,
+    CUDA,
+    FP32,
+    HOPPER,
+    HOPPER_CUT,
+    HOPPER_FP16,
+    HOPPER_WIDE,
+    TILED,
+    TRITON,
+    WARP_FP16,
+    Target,
+    on,
+)
 from oracle import Results
 from variant_oracle import normal
 
@@ -154,6 +169,15 @@ def test_huge_queries_and_keys(target, factor, scale):
     [(300, 400, 128, 128), (300, 400, 192, 128), (150, 200, 256, 256), (2, 3000, 128, 128)],
 )
 def test_huge_queries_and_keys_on_each_path(target, lq, lk, dim, dim_v):
+    check_huge_queries_and_keys(target, lq, lk, dim, dim_v)
+
+
+@on(HOPPER_CUT, HOPPER_WIDE)
+def test_huge_queries_and_keys_where_thread_blocks_share_a_tile(target):
+    check_huge_queries_and_keys(target, 150, 700, target.dim, target.dim)
+
+
+def check_huge_queries_and_keys(target, lq, lk, dim, dim_v):
     case = exactly_huge(target.dense(lq, lk, dim=dim, dim_v=dim_v, causal=True))
     assert_right_gradients(target.run(case), case)
     packed = exactly_huge(target.packed([lq, 0, 7], [lk, 5, 300], dim=dim, dim_v=dim_v, tail=3, scale=-0.1))

@@ -53,7 +53,7 @@ def test_a_window_counts_keys_before_the_query(target):
 
 def test_one_key_head_expanded(target):
     """https://github.com/pytorch/pytorch/issues/191937"""
-    case = target.dense(65, heads=8, kv_heads=8, dim=256 if target.backend in ("hopper", "warp") else 512, causal=True)
+    case = target.dense(65, heads=8, kv_heads=8, dim=256 if target.backend == "warp" else 512, causal=True)
     case.k, case.v = (x[:, :, :1].expand_as(x) for x in (case.k, case.v))
     target.check(case)
 

@@ -6,7 +6,18 @@ import math
 import expressions
 import pytest
 import torch
-from harness import CPU_BF16, HOPPER_FP16, TRITON_FP32, WARP_FP16, assert_identical, forward_only, on, same_bits
+from harness import (
+    CPU_BF16,
+    CUDA,
+    HOPPER,
+    HOPPER_FP16,
+    TRITON_FP32,
+    WARP_FP16,
+    assert_identical,
+    forward_only,
+    on,
+    same_bits,
+)
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from variant_oracle import TARGETS, check, everywhere, integers, naive, normal, verify
 from variant_oracle import differentiate as gradients_of
@@ -15,6 +26,7 @@ import attentile
 from attentile.core.band import Band
 from attentile.core.layout import Spans
 from attentile.front import ops, options
+from attentile.front.backends import tiled
 from attentile.front.problem import Problem
 
 pytestmark = pytest.mark.timeout(600)
@@ -361,3 +373,32 @@ def test_dropout_follows_the_generator(target):
     torch.testing.assert_close(
         first.lse.double(), naive(case, case.q.double(), case.k.double(), case.v.double())[1], atol=1e-3, rtol=0
     )
+
+
+@on(*CUDA)
+@pytest.mark.parametrize("shape", [(4, 150, 200), (150, 200), (4, 1, 1)], ids=str)
+@pytest.mark.parametrize("size", [1.0, 2.0**-40], ids=["usual", "tiny"])
+def test_a_shared_bias_has_a_deterministic_gradient_from_the_kernels(target, shape, size, monkeypatch):
+    monkeypatch.setattr(tiled, "backward", None)
+    case, bias = target.dense(150, 200, batch=9), normal(target, *shape, dtype=torch.float32)
+
+    def settings(bias):
+        return {"bias": bias, "deterministic": True}
+
+    def gradient(factor):
+        scaled = dataclasses.replace(case, d_out=case.d_out * factor, d_lse=case.d_lse * factor)
+        return check(target, scaled, settings, bias)[1][0] / factor
+
+    assert all(torch.equal(gradient(size), gradient(1.0)) for _ in range(3))
+    case.d_out[3, 7, 1] = torch.inf  # as under loss scaling
+    leaf = bias.requires_grad_()
+    out, _ = target.call(case, case.q, case.k, case.v, **settings(leaf))
+    assert not torch.autograd.grad(out, leaf, case.d_out)[0].isfinite().all()
+
+
+@on(HOPPER, HOPPER_FP16)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_score_function_that_only_adds(target, dim):
+    """Its backward takes the steps of plain attention. The function is NaN where the band drops a score."""
+    case = target.packed([300, 0, 40, 3], tail=5, dim=dim, causal=True)
+    check(target, case, {"score_mod": lambda s, b, h, i, j: s - torch.sqrt((i - j) * (h + 1.0)) / 8})

@@ -170,7 +170,7 @@ def test_a_named_back_end_that_declines(target):
 def test_what_hopper_declines(target):
     for case, reason, other in (
         (TILED_CUDA.dense(20), "float32", "warp"),
-        (target.dense(20, dim=264), "264", "triton"),
+        (target.dense(20, dim=520), "520", "triton"),
     ):
         assert attentile.which_backend(case.q, case.k, case.v) == other
         with pytest.raises(ValueError, match=f"backend='hopper' cannot run this call: .*{reason}"):

@@ -19,6 +19,7 @@ from torch import Tensor
 import attentile
 from attentile.front import dispatch, operands, ops, shortcut
 from attentile.front.problem import Problem
+from attentile.kernels.hopper import filling
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -31,17 +32,22 @@ class Target:
     device: str
     dtype: torch.dtype
     card: tuple[int, int] | None = None  # the compute capability that `warp` plans for, if it is not the real one
+    dim: int = 64  # of a case that names none
+    # Unless 0, Hopper's forward packs heads into its tiles, and cuts their keys this many times. With None it chooses.
+    cuts: int | None = 0
 
     def __str__(self) -> str:
         card = "-sm{}{}".format(*self.card) if self.card else ""
-        return f"{self.backend}-{self.device}-{str(self.dtype).removeprefix('torch.')}{card}"
+        path = f"-dim{self.dim}" * (self.dim != 64) + f"-cut{self.cuts}" * (self.cuts != 0)
+        return f"{self.backend}-{self.device}-{str(self.dtype).removeprefix('torch.')}{card}{path}"
 
     @property
     def lse_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, FP32)
 
-    def dense(self, lq=150, lk=None, *, batch=2, heads=4, kv_heads=2, dim=64, dim_v=None, seed=0, **options) -> Case:
+    def dense(self, lq=150, lk=None, *, batch=2, heads=4, kv_heads=2, dim=None, dim_v=None, seed=0, **options) -> Case:
         """A random case with gradients for both the output and the LSE. `options` are fields of Case."""
+        dim = self.dim if dim is None else dim
         lk, dim_v = lq if lk is None else lk, dim if dim_v is None else dim_v
         generator = torch.Generator().manual_seed(seed)
 
@@ -87,6 +93,8 @@ class Target:
 
 
 HOPPER, HOPPER_FP16 = Target("hopper", "cuda", BF16), Target("hopper", "cuda", FP16)
+HOPPER_FREE = Target("hopper", "cuda", BF16, cuts=None)
+HOPPER_CUT, HOPPER_WIDE = Target("hopper", "cuda", BF16, cuts=3), Target("hopper", "cuda", BF16, dim=512)
 WARP, WARP_FP16, WARP_FP32 = (Target("warp", "cuda", dtype) for dtype in (BF16, FP16, FP32))
 CPU, CPU_BF16, CPU_FP16 = (Target("cpu", "cpu", dtype) for dtype in (FP32, BF16, FP16))
 TILED, TILED_CUDA = Target("tiled", "cpu", FP64), Target("tiled", "cuda", FP32)
@@ -183,6 +191,21 @@ def replace_backend(monkeypatch, name: str, **changes) -> None:
     """Puts a copy of the back end in its place, with these of its functions or constants changed."""
     monkeypatch.setitem(dispatch.BACKENDS, name, SimpleNamespace(**vars(dispatch.BACKENDS[name]) | changes))
     shortcut.forget()
+
+
+def force_filling(monkeypatch, cuts: int) -> None:
+    """Keeps Hopper's forward to the kernels of large calls, which small cases would not choose. See Target.cuts."""
+
+    def choose(job, usual, short):
+        if usual.merges or not cuts:
+            return chosen(job, usual, short) if usual.paged else filling.cost(job, usual, 1)
+        spec = filling.for_few_tiles(job, short)
+        return filling.cost(job, spec, min(cuts, filling.most_cuts(job, spec)))
+
+    chosen = filling.choose
+    monkeypatch.setattr(filling, "choose", choose)
+    if cuts:
+        monkeypatch.setattr(filling, "least_blocks", lambda spec: 1)
 
 
 def record_problems(monkeypatch) -> list[Problem]:

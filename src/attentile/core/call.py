@@ -74,6 +74,8 @@ class Description(Generic[T]):
     out: T | None = field(default=None, metadata=LOCAL)
     d_out: T | None = field(default=None, metadata=LOCAL)
     d_lse: T | None = field(default=None, metadata=LOCAL)  # may be None all the same
+    # (1,), float32. Terms of a captured array's gradient are rounded to multiples of it: see front/ordered_sums.py.
+    quantum: T | None = field(default=None, metadata=LOCAL)
 
     # Sums that a caller keeps in fp32 over several calls: out, the LSE and its statistics, or dq, dk and dv. Each is a
     # range of the rows of a contiguous array, or None. A back end may add its results to them in place, and says so by

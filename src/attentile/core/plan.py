@@ -151,9 +151,16 @@ class Draft:
         """A result without the columns that filled its rows up."""
         if x.array.shape[-1] == width:
             return x
-        crop = Copy(f"{x.name}, cropped", Array.new(x.array.dtype, *x.array.shape[:-1], width), x.name)
-        self.after.append(crop)
-        return Operand(crop.name, crop.array)
+        return self._copied_last(x, Array.new(x.array.dtype, *x.array.shape[:-1], width))
+
+    def converted(self, x: Operand, dtype: str) -> Operand:
+        """A result in this type."""
+        return x if x.array.dtype == dtype else self._copied_last(x, Array.new(dtype, *x.array.shape))
+
+    def _copied_last(self, x: Operand, array: Array) -> Operand:
+        copy = Copy(f"{x.name}, finished", array, x.name)
+        self.after.append(copy)
+        return Operand(copy.name, array)
 
     def finish(self, *results: Operand, stretch: Stretch | None = None, optional: tuple[str, ...] = ()) -> Plan:
         steps = tuple(self.before.values()), tuple(self.launches), tuple(self.after)

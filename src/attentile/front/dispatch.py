@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attentile.core.call import Call
-from attentile.front import faults, lists, private, softmax_stats, streams
+from attentile.front import faults, lists, ordered_sums, private, softmax_stats, streams
 from attentile.front.backends import cpu, hopper, tiled, triton, warp
 from attentile.front.backends.tiled import derivatives
 from attentile.front.backends.tiled.checks import describe_bad_read
@@ -46,7 +46,8 @@ class Backend(Protocol):
         index tensors on the host checks them on the device: see faults.py.
 
         A backward returns dq, dk, dv and the gradients of the variant's wanted tensors. A module that sums the last in
-        an order that repeats sets `ORDERED_GRADIENTS = True`; otherwise `tiled` does it for deterministic calls.
+        an order that repeats sets `ORDERED_GRADIENTS = True`. Otherwise a deterministic call gets a `quantum`, or else
+        `tiled` does that sum.
         """
 
 
@@ -170,7 +171,7 @@ def backward(
         run = functools.partial(_run, way.name)
         problem.stats = softmax_stats.refined(run, problem, problem.stats, same_keys=False).contiguous()
     ordered = getattr(BACKENDS[way.name], "ORDERED_GRADIENTS", False)
-    if not (problem.deterministic and variant and not ordered and _collides(way.call)):
+    if not (problem.deterministic and variant and not ordered and ordered_sums.collide(way.call)):
         results = tuple(_in_sight(way, problem))
         if watch.seen is not None:
             watch.seen.append(Seen(way, problem.arrays() | {"lse": lse}, results))
@@ -179,6 +180,9 @@ def backward(
         raise NotImplementedError(
             "precision='fp8' has no deterministic gradients for alibi_slopes, a broadcast bias or captured tensors"
         )
+    if "quantum" in BACKENDS[way.name].SUPPORTS and (quantum := ordered_sums.quantum(problem, way.call)) is not None:
+        problem = dataclasses.replace(problem, quantum=quantum)
+        return tuple(_in_sight(route(problem.describe(), out.device, way.name), problem))
     others = dataclasses.replace(problem, variant=variant._replace(wanted=()))
     gradients = _in_sight(route(others.describe(), out.device, way.name), others)
     if own_stats and not problem.totals:  # `tiled` rounds a huge score its own way
@@ -315,16 +319,6 @@ def _probing(problem: Problem, probe: Probe) -> Problem:
             q, k = q[:1], k[:1]
         plain |= {"q_scale": None, "k_scale": None, "scale": 1.0, "quantize": False}
     return dataclasses.replace(problem, q=q, k=k, v=k[..., :16], probe=programs, **plain)
-
-
-def _collides(call: Call) -> bool:
-    """Whether two scores may add to one element of a captured tensor's gradient. Those of a full bias cannot."""
-    gradients = call.hooks(derivatives=True).hooks.gradients
-    scores = (call.batch, call.q.shape[2], call.q.shape[1], call.k.shape[1])
-    return len({x.buffer for x in gradients}) < len(gradients) or any(
-        x.load.index != (graph.B, graph.H, graph.ROW, graph.COLUMN) or call.captured[x.load.slot].shape != scores
-        for x in gradients
-    )
 
 
 def _resolved(x: Tensor) -> Tensor:

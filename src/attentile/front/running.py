@@ -78,8 +78,8 @@ def _work(step: Buffer | Copy) -> Callable[[Tensor, dict[str, Tensor]], object] 
 
 def _copy(step: Copy, to: Tensor, tensors: dict[str, Tensor]) -> None:
     source = tensors[step.source].detach()
-    if source.shape[-1] > to.shape[-1]:
+    if source.shape[-1:] > to.shape[-1:]:
         source = source[..., : to.shape[-1]]
-    elif source.shape[-1] < to.shape[-1]:
+    elif source.shape[-1:] < to.shape[-1:]:
         to = to.zero_()[..., : source.shape[-1]]
     to.copy_(source) if step.factor == 1 else torch.mul(source, step.factor, out=to)

@@ -46,6 +46,7 @@ class Hooks:
     dtypes: tuple[str, ...]  # of each tensor
     loads: tuple[Load, ...]
     exact: tuple[Node, ...]  # floats that must round as PyTorch's do
+    quantised: bool = False  # the gradients are summed in float64, as multiples of the call's `quantum`
 
     def __hash__(self) -> int:
         return hash((self.mask, self.score, self.slope))

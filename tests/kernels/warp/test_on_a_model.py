@@ -7,6 +7,8 @@ from harness import BF16, FP16, FP32, Target, assert_identical, forward_only, on
 from paged_harness import paged
 from variant_oracle import normal
 
+from attentile.front.backends import tiled
+
 pytestmark = pytest.mark.slow
 A100, ADA_FP32, T4 = (
     Target("warp", "cpu", BF16, (8, 0)),
@@ -37,6 +39,18 @@ def test_short_sequences_by_warpgroups(target):
 def test_a_shared_bias_is_summed_over_sequences(target):
     case = target.dense(20, batch=9, heads=2, dim=16)
     variant_oracle.check(target, case, lambda x: {"bias": x, "dropout_p": 0.2}, normal(target, 2, 20, 20))
+
+
+@on(A100)
+def test_a_shared_bias_is_summed_exactly(target, monkeypatch):
+    monkeypatch.setattr(tiled, "backward", None)
+    case, bias = target.dense(20, batch=3, heads=2, dim=16), normal(target, 20, 20)
+    variant_oracle.check(target, case, lambda x: {"bias": x, "deterministic": True}, bias)
+
+
+@on(T4)
+def test_queries_that_wait_in_registers(target):
+    target.check(target.dense(70, 150, batch=1, heads=2, kv_heads=1, dim=128, causal=True))
 
 
 @on(T4)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from attentile.core.array import Array
 from attentile.core.plan import Address, Operand, Plan
-from attentile.kernels.cuda.job import Grid, Job, Value, ceil_div, target
+from attentile.kernels.cuda.job import Grid, Job, Value, ceil_div, mean_lengths, target
 from attentile.kernels.cuda.spec import HELPER_THREADS, Spec
+from attentile.variants import graph
 
 
 class Inputs(NamedTuple):
@@ -18,7 +19,8 @@ class Inputs(NamedTuple):
 def inputs(job: Job) -> Inputs:
     call = job.call
     assert call.out and call.d_out and call.stats
-    buffers = [job.buffer(f"gradient.{i}", "float32", *x, fill=0.0) for i, x in enumerate(call.gradient_shapes)]
+    dtype = "float64" if call.quantum else "float32"
+    buffers = [job.buffer(f"gradient.{i}", dtype, *x, fill=0.0) for i, x in enumerate(call.gradient_shapes)]
     arrays = {"stats": call.stats, "d_lse": call.d_lse}
     by_row = {name: x and job.contiguous(Operand(name, x), "float32").address() for name, x in arrays.items()}
     return Inputs(_like_values(job, "out", call.out), _like_values(job, "d_out", call.d_out), by_row, buffers)
@@ -26,7 +28,8 @@ def inputs(job: Job) -> Inputs:
 
 def finish(job: Job, d_q: Operand, d_k: Operand, d_v: Operand, given: Inputs) -> Plan:
     widths = (x.shape[3] for x in (job.given.q, job.given.k, job.given.v))
-    return job.finish(*map(job.cropped, (d_q, d_k, d_v), widths), *given.buffers)
+    sums = (job.converted(x, "float32") for x in given.buffers)
+    return job.finish(*map(job.cropped, (d_q, d_k, d_v), widths), *sums)
 
 
 def key_targets(d_k: Operand, d_v: Operand, parts: int, dk_parts: Address, dv_parts: Address) -> dict[str, Value]:
@@ -45,6 +48,21 @@ def sum_parts(job: Job, spec: Spec, parts: int, targets: dict[str, Value], d_k: 
         value[name] = {"data": targets[name]["data"], "total": total.address(), **sizes}
     blocks = 2 * ceil_div(max(d_k.array.size, d_v.array.size) // 4, HELPER_THREADS)
     job.launch(spec, "sum_parts", job.pack(spec, value, "BothParts"), Grid(blocks))
+
+
+def divide(job: Job, spec: Spec, key_tiles: int, resident: int, blocks: int | None = None) -> tuple[int, int]:
+    """How many query heads a tile sums, and how many tiles divide the queries of the same keys and heads.
+
+    The card holds `resident` thread blocks at once. A key head counts for `blocks` of them, by default one a key tile.
+    """
+    call, mask = job.call, spec.hooks.mask if spec.hooks and spec.mapped else None
+    queries, fan, cuts = mean_lengths(call)[0], 1, 1
+    # A tile has one row of a mask's map, which it walks from end to end. A window leaves it too little to cut.
+    if not (mask and mask.varies & graph.BY_HEAD):
+        fan = heads_per_tile(call.group, (blocks or key_tiles) * call.k.shape[2], resident)
+    if not mask and call.band.width >= queries:
+        cuts = query_cuts(key_tiles * call.q.shape[2] // fan, ceil_div(queries, spec.inner_rows), resident)
+    return fan, cuts
 
 
 def heads_per_tile(group: int, key_tiles: int, multiprocessors: int) -> int:

@@ -51,6 +51,11 @@ def streamable(hooks: Hooks) -> list[int]:
     ]
 
 
+def only_shifts(hooks: Hooks) -> bool:
+    """Whether the score function is a short one that adds something to the scores, and has nothing to learn."""
+    return hooks.slope is _ONE and not hooks.gradients and not _is_long_score(hooks)
+
+
 def _is_long_score(hooks: Hooks) -> bool:
     return _is_long([hooks.score, hooks.slope, *(x for g in hooks.gradients for x in (g.offset, g.factor))])
 
@@ -87,7 +92,8 @@ def text(hooks: Hooks | None, streamed: int | None, precise: bool) -> str:
         f"constexpr int UNIFORM_GRADIENTS = {len(hooks.gradients)};",
         "struct Hooks {",
         *(f"const {variants.C_ELEMENTS[dtype]}* t{slot};" for slot, dtype in enumerate(hooks.dtypes)),
-        *(f"float* g{place};" for place in range(len(hooks.gradients))),
+        *(f"{'double' if hooks.quantised else 'float'}* g{place};" for place in range(len(hooks.gradients))),
+        *["const float* quantum;"] * hooks.quantised,
         *(f"{_DIALECT.types[x.type]} n{place};" for place, x in enumerate(hooks.numbers)),
         *printer.function("bool mask(const Site& at) const", [hooks.mask or graph.TRUE], "return {0};"),
         *printer.of_score("float score({}) const", [hooks.score or graph.SCORE], "return {0};"),
@@ -146,15 +152,16 @@ class _Printer:
     def gradients(self) -> list[str]:
         """A gradient that a whole step adds to one element is summed in `sums` first."""
         each = once = ""
+        last = ", quantum" if self.hooks.quantised else ""
         outputs: list[Node] = []
         offsets: list[Node] = []
         for place, (_, offset, factor, _) in enumerate(self.hooks.gradients):
             if offset.varies & graph.BY_ELEMENT:
-                each += f"if (kept) atomicAdd(g{place} + {{{len(outputs) + 1}}}, ds * {{{len(outputs)}}});\n"
+                each += f"if (kept) add_term(g{place} + {{{len(outputs) + 1}}}, ds * {{{len(outputs)}}}{last});\n"
                 outputs += [factor, offset]
             else:
                 each += f"sums[{place}] += kept ? ds * {{{len(outputs)}}} : 0.f;\n"
-                once += f"add_over_warp(g{place} + {{{len(offsets)}}}, sums[{place}]);\n"
+                once += f"add_over_warp(g{place} + {{{len(offsets)}}}, sums[{place}]{last});\n"
                 outputs.append(factor)
                 offsets.append(offset)
         return [

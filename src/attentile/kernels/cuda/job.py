@@ -4,6 +4,7 @@ A struct's value is a dict of its members, or a tuple of them in order. See core
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -40,11 +41,19 @@ class Job(Draft):
         self.d, self.dv = self.q.array.shape[3], self.v.array.shape[3]
         bound = call.variant and call.hooks(derivatives=call.d_out is not None)
         self.hooks: Hooks | None = bound.hooks if bound else None
+        if self.hooks and call.quantum:
+            self.hooks = dataclasses.replace(self.hooks, quantised=True)
         self._numbers = bound.numbers if bound else ()
 
     def _filled_up(self, x: Operand) -> Operand:
         width, multiple = x.array.shape[3], 16 // x.array.itemsize
         return self.copy(x, width=width + -width % multiple) if width % multiple else x
+
+    def scratch(self, *words: int) -> list[Value]:
+        """Addresses of this many floats each, in one buffer. Each starts a cache line."""
+        *starts, end = itertools.accumulate((ceil_div(count, 32) * 128 for count in words), initial=0)
+        scratch = self.buffer("scratch", "uint8", end) if end else None
+        return [scratch and scratch.address(x) for x in starts]
 
     def pack(self, spec: Spec, value: Value, name: str = "Parameters") -> Arguments:
         return structs.pack(source.declarations(spec)[name], value)
@@ -105,6 +114,7 @@ class Job(Draft):
         dropout = {"seed": Address("seed"), "threshold": call.dropout_threshold, "scale": call.dropout_scale}
         captured = [Address(f"captured.{slot}") for slot in range(len(call.captured))]
         gradients = [Address(f"gradient.{x.buffer}") for x in self.hooks.gradients] if self.hooks else []
+        gradients += [Address("quantum")] if call.quantum else []
         return {
             "layout": layout,
             "report": REPORT if call.indexed else None,

@@ -57,7 +57,7 @@ class Launcher:
         self._runs = [(Template(arguments, driver.tensor_map), [*map(bound, run)]) for arguments, run in runs]
         self.names = tuple(plan.names - {Writer.SELF})
         self._addresses_of = operator.itemgetter(*self.names)
-        counting = [x.spec for x in plan.launches if x.spec.counts_tiles]
+        counting = [x.spec for x in plan.launches if x.spec.counts_tiles and "counters" in self.names]
         self.counters = _module(counting[0], architecture, context).counters if counting else None
 
     def __call__(self, addresses: Mapping[str, int], stream: int, sizes: Sequence[int] | None = None) -> None:

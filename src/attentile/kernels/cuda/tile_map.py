@@ -25,7 +25,7 @@ class TileMap:
         self._inner = inner_spans.slots(inner_rows, sequences, spec.inner_rows)
         row_words, record = ceil_div(inner_rows, 32 * spec.inner_rows), hooks.record_bytes(spec.hooks)
         sizes = [self._heads * x for x in (self._outer * record, self._inner * record, self._outer * row_words * 16)]
-        memory = job.buffer("tile map", "uint8", sum(sizes))
+        memory = job.buffer(f"tile map of {'keys' if spec.keys_outer else 'queries'}", "uint8", sum(sizes))
         self.value = {
             **{"outer": memory.address(), "inner": memory.address(sizes[0]), "words": memory.address(sum(sizes[:2]))},
             **{"outer_slots": self._outer, "inner_slots": self._inner},

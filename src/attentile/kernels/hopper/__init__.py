@@ -1,16 +1,16 @@
-"""The kernels for Hopper GPUs (H100, H200): bf16, fp16 and FP8, head dims to 256. See docs/hopper.md."""
+"""The kernels for Hopper GPUs (H100, H200): bf16, fp16 and FP8, head dims to 512. See docs/hopper.md."""
 
 from attentile.core.array import FP8
 from attentile.core.call import BASICS, Call
 from attentile.core.plan import Operand, Plan
 from attentile.kernels.cuda.job import too_large, unit
-from attentile.kernels.hopper import backward, decode, forward, quantize, specs
+from attentile.kernels.hopper import backward, decode, filling, forward, quantize, specs, wide_backward
 from attentile.kernels.hopper.job import Gpu, Job, readable_in_place
 from attentile.kernels.hopper.specs import ARCHITECTURE
 
 __all__ = ["ARCHITECTURE", "SUPPORTS", "Gpu", "declines", "plan", "plan_rounding", "unit"]
 
-SUPPORTS = BASICS | {"q_scale", "quantize"}
+SUPPORTS = BASICS | {"q_scale", "quantize", "quantum"}
 _DECODE_KEYS = 256  # with fewer to a sequence, the forward kernel is as fast, but a growing cache keeps one kernel
 
 
@@ -20,8 +20,10 @@ def declines(call: Call) -> str | None:
     if q.dtype not in ("bfloat16", "float16", FP8):
         return f"it needs bfloat16, float16 or float8_e4m3fn, and got {q.dtype}"
     d, dv = q.shape[3], v.shape[3]
-    if not (0 < d <= specs.MAX_HEAD_DIM and 0 < dv <= specs.MAX_HEAD_DIM) and not _is_latent(call):
-        return f"it needs head dims from 1 to {specs.MAX_HEAD_DIM}, or 16-bit latent pages, and got {d} and {dv}"
+    fp8 = call.quantize or FP8 in (q.dtype, k.dtype)
+    widest, kind = (specs.NARROW_DIM, " in FP8") if fp8 else (specs.MAX_HEAD_DIM, ", or 16-bit latent pages")
+    if not (0 < d <= widest and 0 < dv <= widest) and not _is_latent(call):
+        return f"it needs head dims from 1 to {widest}{kind}, and got {d} and {dv}"
     if call.page_table is not None:
         if not (readable_in_place(k) and readable_in_place(v)):
             return "it needs pages whose rows are contiguous, evenly spaced multiples of 16 bytes"
@@ -35,8 +37,8 @@ def plan(call: Call, gpu: Gpu) -> Plan:
     job = Job(call, gpu)
     totals = [x and Operand(f"totals.{place}", x) for place, x in enumerate(call.totals)] if _reaches(job) else []
     if call.d_out is not None:
-        return backward.plan(job, totals)
-    few = _few(job.call)
+        return wide_backward.plan(job) if specs.is_wide(job.d, job.dv) else backward.plan(job, totals)
+    few = _few(job)
     if few or job.fp8:
         totals = []
     out, lse, stats = totals or job.new_results()
@@ -65,19 +67,25 @@ def _is_latent(call: Call) -> bool:
 def _reaches(job: Job) -> bool:
     """Whether the kernels can add to the totals. They count those rows in 32 bits."""
     totals = (x for x in job.call.totals if x is not None and len(x.shape) == 4)
-    return not job.padded and all(x.shape[0] * x.strides[0] // x.shape[3] < 1 << 31 for x in totals)
+    plain = not job.padded and not specs.is_wide(job.d, job.dv)
+    return plain and all(x.shape[0] * x.strides[0] // x.shape[3] < 1 << 31 for x in totals)
 
 
-def _few(call: Call) -> int:
+def _few(job: Job) -> int:
     """Sequences with up to this many queries go to the decode kernel. Only the device may know which those are."""
-    entries, rows, _, d = call.q.shape
-    few = specs.few_queries(call.group)
-    if call.quantize or call.q.dtype == FP8:
+    call = job.call
+    entries, rows, _, _ = call.q.shape
+    if specs.is_wide(job.d, job.dv):
+        return rows if _is_latent(call) else 0
+    # The forward is slow on small pages, and needs a new plan whenever a cache without pages grows.
+    packs = call.page_table is not None and call.k.shape[1] % 16 == 0 and filling.fan(job) > 1
+    few = specs.few_queries(call.group, packs)
+    if job.fp8:
         return 0
     if call.page_table is None:
         short = call.k.shape[0] * call.k.shape[1] < _fewest_decoded_keys(call) * call.batch
         return 0 if entries * rows > few * call.batch or short else few
-    if d > specs.MAX_HEAD_DIM or call.k.dtype != call.q.dtype:
+    if call.k.dtype != call.q.dtype:
         return rows
     return 0 if call.queries.whole and rows > few else few
 

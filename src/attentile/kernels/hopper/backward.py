@@ -3,7 +3,6 @@
 import itertools
 from typing import NamedTuple
 
-from attentile.core.call import Call
 from attentile.core.plan import Add, Operand, Plan
 from attentile.kernels.cuda import gradients
 from attentile.kernels.cuda.job import Grid, ceil_div, mean_lengths, target
@@ -12,7 +11,6 @@ from attentile.kernels.cuda.tile_map import TileMap
 from attentile.kernels.hopper import specs
 from attentile.kernels.hopper.job import Job
 from attentile.kernels.hopper.specs import BackwardSpec
-from attentile.variants import graph
 
 _LINE = 128  # bytes
 
@@ -44,7 +42,7 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
     assert not call.quantize
     (entries, rows, heads, d), (key_entries, key_rows, kv_heads, dv) = call.q.shape, call.v.shape
     spec = _choose(job, streamed, bool(totals))
-    key_tiles, fan, cuts, parts, crowd = _divide(call, spec, job.multiprocessors)
+    key_tiles, fan, cuts, parts, crowd = _divide(job, spec)
     warp_tiles = call.queries.slots(rows, call.batch, 16)
     fragments = (d if spec.split_keys else spec.d) // 8  # wide heads add to the sum faster unclipped
     query_rows, part_rows = entries * rows * heads, key_entries * key_rows * kv_heads * parts * (parts > 1)
@@ -124,15 +122,13 @@ def _choose(job: Job, streamed: int | None, adds: bool) -> BackwardSpec:
     return specs.backward_spec(*traits, mirrored=specs.mirrors(triangular, call.group, tiles, job.multiprocessors))
 
 
-def _divide(call: Call, spec: BackwardSpec, multiprocessors: int) -> Division:
-    (queries, keys), (key_entries, key_rows, kv_heads, _) = mean_lengths(call), call.k.shape
-    key_tiles, mask = max(ceil_div(key_entries * key_rows, spec.bn), call.batch), spec.hooks and spec.hooks.mask
-    # A tile has one row of a mask's map, which it walks from end to end. A window leaves it too little to cut.
-    fan, cuts, crowd = 1, 1, specs.crowd(spec.bn)
-    if not (mask and mask.varies & graph.BY_HEAD):
-        fan = gradients.heads_per_tile(call.group, key_tiles * kv_heads, multiprocessors)
-    if not mask and call.band.width >= queries:
-        cuts = gradients.query_cuts(key_tiles * call.q.shape[2] // fan, ceil_div(queries, spec.bm), multiprocessors)
+def _divide(job: Job, spec: BackwardSpec) -> Division:
+    call, crowd = job.call, specs.crowd(spec.bn)
+    queries, keys = mean_lengths(call)
+    key_tiles = max(ceil_div(call.k.shape[0] * call.k.shape[1], spec.bn), call.batch)
+    # Under a causal band the longest tiles are twice the mean, so it takes twice as many to end together.
+    uneven = 4 * call.band.middle_keys(queries, keys) <= 3 * min(keys, call.band.width)
+    fan, cuts = gradients.divide(job, spec, key_tiles, job.multiprocessors, ceil_div(key_tiles, 1 + uneven))
     if call.deterministic or spec.cleared or min(keys, call.band.width) <= (crowd - 1) * spec.bn:
         crowd = 0
     return Division(key_tiles, fan, cuts, call.group // fan * cuts, crowd)

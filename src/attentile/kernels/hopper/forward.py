@@ -1,12 +1,15 @@
-"""Plans the forward kernel."""
+"""Plans the forward kernel, and the one that merges the keys that it divided."""
 
 import math
 
 from attentile.core.layout import WHOLE
 from attentile.core.plan import Address, address
-from attentile.kernels.cuda.job import Grid, Value
+from attentile.kernels.cuda import cuts
+from attentile.kernels.cuda.job import Grid, Value, ceil_div, mean_lengths
+from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
-from attentile.kernels.hopper import quantize, specs
+from attentile.kernels.hopper import filling, quantize, specs
+from attentile.kernels.hopper.filling import Filling
 from attentile.kernels.hopper.job import Job
 
 
@@ -17,40 +20,64 @@ def add(job: Job, results: Value, few: int, merges: bool) -> None:
     """
     call, k, v = job.call, job.k, job.v
     entries, rows, heads, _ = call.q.shape
-    spec: specs.ForwardSpec
     if job.fp8:
-        spec, bias = specs.fp8_spec(job.bf16, job.d, job.dv, job.hooks, call.dropout_p != 0), None
+        fill, bias = filling.cost(job, specs.fp8_spec(job.bf16, job.d, job.dv, job.hooks, call.dropout_p != 0), 1), None
         q, k, v, scales = quantize.operands(job)
         scale = call.scale * (1 if call.changes_scores else math.log2(math.e))
     else:
         streamed, bias = job.dense_bias()
-        extras = job.hooks, streamed, call.dropout_p != 0, call.page_table is not None, merges
-        spec = specs.forward_spec(job.bf16, job.d, job.dv, specs.is_long(entries * rows // call.batch), *extras)
+        fill = _choose(job, streamed, merges)
         (q, scale), scales = job.scaled_queries(), quantize.NO_SCALES
+    spec, most = fill.spec, filling.room_for_cuts(job, fill)
     piece = math.gcd(k.array.shape[1], spec.bn) if spec.paged else spec.bn
-    section = specs.forward_section(job.multiprocessors, entries * rows * heads // math.prod(k.array.shape[:3]))
-    order = {"heads": heads, "section": section, "tail": 2 * job.multiprocessors, "few": few}
-    tiles = TileMap(job, spec)
+    queries_per_key = entries * rows * heads // math.prod(k.array.shape[:3])
+    section = specs.forward_section(job.multiprocessors, queries_per_key, rows > spec.outer_rows or call.group > 1)
+    row_tiles = entries * ceil_div(rows, spec.outer_rows) + (call.batch - 1) * (call.queries.offsets is not None)
+    work, resident = row_tiles * heads // spec.fan * spec.slices * most, job.multiprocessors * spec.blocks  # at most
+    order = {"heads": heads // spec.fan, "section": section, "tail": 2 * job.multiprocessors, "few": few}
+    cutting, tiles = _cutting(job, fill) if most > 1 else None, TileMap(job, spec)
     arguments = job.pack(
         spec,
         {
             **job.common(),
-            "q": job.source(q, call.queries, 64),
+            "q": job.source(q, call.queries, 64 // spec.fan, spec.fan),
             "k": job.source(k, call.keys, piece),
             "v": job.source(v, WHOLE, spec.dv) if job.fp8 else job.source(v, call.keys, piece),
             "bias": bias and job.source(bias, call.queries, spec.outer_rows),
-            "plan": {"counters": Address("counters"), **order},
-            "results": results,
-            "sinks": address("sinks", call.sinks),
-            "scale": scale,
-            "piece": piece,
-            "table": job.page_table(),
-            "map": tiles.value,
-            **scales,
+            "plan": {"counters": Address("counters") if work > resident else None, **order},
+            **{"cutting": cutting, "cuts": cuts.value(job, most), "results": results},
+            **{"sinks": address("sinks", call.sinks), "scale": scale, "map": tiles.value},
+            **{"piece": piece, "table": job.page_table(), **scales},
         },
     )
     tiles.build(arguments)
-    blocks = min((entries * rows // spec.outer_rows + call.batch) * heads, job.multiprocessors)
-    job.launch(spec, spec.kernel, arguments, Grid(blocks, 128 * (spec.groups + 1), specs.SHARED_BYTES))
+    grid = Grid(min(work, resident), 128 * (spec.groups + 1), spec.shared_bytes, early=True)
+    job.launch(spec, spec.kernel, arguments, grid)
+    if cutting:
+        warps = call.queries.slots(rows, call.batch, 1) * cutting["warps"]
+        job.launch(spec, "merge", arguments, Grid(ceil_div(32 * warps, HELPER_THREADS), early=True))
     if few == 0 and call.indexed:
         job.check_indices(spec, arguments, early=True)
+
+
+def _choose(job: Job, streamed: int | None, merges: bool) -> Filling:
+    call, (queries, keys) = job.call, mean_lengths(job.call)
+    traits = job.hooks, streamed, call.dropout_p != 0, call.page_table is not None, merges
+    short, long = (specs.forward_spec(job.bf16, job.d, job.dv, x, *traits) for x in (False, True))
+    if specs.is_long(queries, call.indexed):
+        return filling.choose(job, long, short)
+    pairs = long.groups == 4 and call.dense and keys <= 128 and not merges
+    return filling.choose(job, specs.paired(short) if pairs else short, short)
+
+
+def _cutting(job: Job, fill: Filling) -> Value:
+    call, spec, pieces = job.call, fill.spec, fill.tiles * fill.cuts
+    if call.page_table is not None:  # whose table may be far wider than its sequences are long
+        pieces = max(pieces if fill.cuts > 1 else min(pieces, 2 * job.multiprocessors), job.multiprocessors)
+    heads, queries = call.q.shape[2], call.queries.slots(call.q.shape[1], call.batch, 1)
+    return {
+        "counts": job.buffer("counts", "int32", call.batch).address(),
+        "quota": pieces / (heads // spec.fan * spec.slices),
+        **{"reach": filling.reach(job, spec), "least": filling.least_blocks(spec)},
+        "warps": min(ceil_div(32 * job.multiprocessors, queries), heads * ceil_div(job.dv, 128)),  # to fill the card
+    }

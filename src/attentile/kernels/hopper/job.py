@@ -21,8 +21,8 @@ class Job(job.Job):
         super().__init__(call, gpu.multiprocessors)
         self.gpu, self.bf16, self.fp8 = gpu, call.q.dtype != "float16", call.quantize or call.q.dtype == FP8
 
-    def source(self, x: Operand, spans: Spans, box_rows: int) -> Value:
-        """For TMA, which copies `box_rows` rows at a time."""
+    def source(self, x: Operand, spans: Spans, box_rows: int, box_heads: int = 1) -> Value:
+        """For TMA, which copies `box_rows` rows of each of `box_heads` heads at a time."""
         if not byte_strides(x.array) or not (spans.whole or _ragged(x.array)):
             x = self.copy(x)
         entries, rows, heads, dim = *x.array.shape[:3], x.array.shape[3] * x.array.itemsize // 2  # FP8 goes in pairs
@@ -36,7 +36,7 @@ class Job(job.Job):
             pitch, row_stride = _ragged(x.array)
             sizes = (dim, RAGGED_ROWS, heads, (1 << 31) - 1, (1 << 31) - 1)
             steps = (row_stride, head_stride, row_stride, (1 << 64) // RAGGED_ROWS - row_stride)
-        return {"map": Descriptor(x.name, sizes, steps, (64, box_rows, 1, 1, 1)), "pitch": pitch}
+        return {"map": Descriptor(x.name, sizes, steps, (64, box_rows, box_heads, 1, 1)), "pitch": pitch}
 
     def dense_bias(self) -> tuple[int | None, Operand | None]:
         """A load that can be streamed by TMA: its place in `hooks.loads`, and its array as (B, Lq, H, Lk)."""

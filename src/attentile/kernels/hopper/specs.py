@@ -1,17 +1,22 @@
 """What is fixed when a Hopper kernel is compiled, and how it is chosen. Pure functions: none needs a GPU."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from attentile.kernels.cuda import wgmma
+from attentile.kernels.cuda.hooks import only_shifts
+from attentile.kernels.cuda.job import ceil_div
 from attentile.kernels.cuda.spec import Spec as CudaSpec
 from attentile.variants import Hooks
 
 ARCHITECTURE = "sm_90a"
 # The (D, Dv) that have kernels, cheapest first. Other head dims run on the first that holds them.
 HEAD_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
-MAX_HEAD_DIM = 256
+NARROW_DIM = 256  # the widest that every kernel takes
+MAX_HEAD_DIM = 512  # wider heads than those have a 16-bit forward, and a backward of their own
 SHARED_BYTES = 227 * 1024  # all there is: a persistent block has its multiprocessor to itself
 MAX_DECODE_BLOCKS = 160  # more than any Hopper has multiprocessors
 RAGGED_ROWS = 1 << 30  # of the descriptor of sequences that may end anywhere: see `Job.source`
@@ -46,7 +51,11 @@ class Spec(CudaSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardSpec(Spec):
-    groups: int = 2  # consumer warpgroups, of 64 queries each
+    groups: int = 2  # consumer warpgroups, of 64 rows each
+    blocks: int = 1  # to a multiprocessor
+    cut: bool = False  # for few tiles: thread blocks may divide their keys,
+    fan: int = 1  # and their rows hold this many heads
+    slices: int = 1  # of `dv` columns each, to the output
     q_stages: int = 1
     take_turns: bool = True
     paged: bool = False
@@ -64,7 +73,14 @@ class ForwardSpec(Spec):
 
     @property
     def outer_rows(self) -> int:
-        return 64 * self.groups
+        return 64 // self.fan * self.groups
+
+    @property
+    def shared_bytes(self) -> int:
+        return (SHARED_BYTES + 1024) // self.blocks - 1024  # the driver takes 1 KB with each block
+
+    def constants(self) -> dict[str, int]:
+        return super().constants() | {"shared_bytes": self.shared_bytes}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +127,31 @@ class BackwardSpec(Spec):
     def inner_rows(self) -> int:
         return self.bm
 
+    def constants(self) -> dict[str, int]:
+        return super().constants() | {"joint": is_joint(self.hooks, self.streamed, self.dropout)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideBackwardSpec(Spec):
+    """For dQ. `bn` is the rows to a block, of whichever side is streamed."""
+
+    kernel = "wide_backward"
+
+    @property
+    def widths(self) -> set[int]:
+        return {self.bn, self.d // 2}
+
+    @property
+    def outer_rows(self) -> int:
+        return 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideKeysSpec(WideBackwardSpec):
+    """For dK and dV."""
+
+    keys_outer = True
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeSpec(Spec):
@@ -129,6 +170,10 @@ def kernel_dims(d: int, dv: int) -> tuple[int, int]:
     return next((dims for dims in HEAD_DIMS if d <= dims[0] and dv <= dims[1]), LATENT_DIMS)
 
 
+def is_wide(d: int, dv: int) -> bool:
+    return max(d, dv) > NARROW_DIM
+
+
 def streams_bias(d: int, dv: int) -> bool:
     """Whether shared memory has room for blocks of a dense bias."""
     return d <= 128 and dv <= 128
@@ -145,7 +190,8 @@ def forward_spec(
     paged: bool = False,
     merges: bool = False,
 ) -> ForwardSpec:
-    d, dv = kernel_dims(d, dv)
+    slices = ceil_div(dv, NARROW_DIM)
+    d, dv = (MAX_HEAD_DIM, NARROW_DIM) if is_wide(d, dv) else kernel_dims(d, dv)
     spec = functools.partial(
         ForwardSpec, bf16=bf16, d=d, dv=dv, hooks=hooks, streamed=streamed, dropout=dropout, paged=paged, merges=merges
     )
@@ -162,8 +208,17 @@ def forward_spec(
             return spec(bn=128)
         case 192, _ if plain:
             return spec(bn=96)
+        case 512, _:
+            return spec(bn=64, stages=1, slices=slices, take_turns=False)
         case _:
             return spec(bn=64, take_turns=False)
+
+
+def paired(spec: ForwardSpec) -> ForwardSpec:
+    """For dense sequences of one tile, at dim 64. Such a tile is mostly its start and its end, which leave the tensor
+    cores idle, so two thread blocks share a multiprocessor. Short blocks of keys let their registers fit."""
+    registers = {"producer_registers": 32, "consumer_registers": 104}
+    return dataclasses.replace(spec, blocks=2, bn=32, stages=4, take_turns=False, arrays=False, **registers)
 
 
 def fp8_spec(bf16: bool, d: int, dv: int, hooks: Hooks | None = None, dropout: bool = False) -> Fp8Spec:
@@ -177,6 +232,11 @@ def fp8_spec(bf16: bool, d: int, dv: int, hooks: Hooks | None = None, dropout: b
 def quantize_spec(bf16: bool, d: int, dv: int) -> QuantizeSpec:
     d, dv = kernel_dims(d, dv)
     return QuantizeSpec(bf16=bf16, d=d, dv=dv, bn=FP8_BLOCK)
+
+
+def is_joint(hooks: Hooks | None, streamed: int | None, dropout: bool) -> bool:
+    """Whether a backward needs the scores and dP at once. Otherwise it takes its exponentials while dP is running."""
+    return dropout or (hooks is not None and hooks.score is not None and not (streamed is None and only_shifts(hooks)))
 
 
 def backward_spec(
@@ -198,8 +258,16 @@ def backward_spec(
     if d > 128:
         return spec(bn=64, split_keys=False, stage_dq=False)
     # Over dim 64, a tall block keeps only the 16-bit P, whose float16 form is too coarse for long sequences.
-    tall = d == 64 or (bf16 and not dropout and not (hooks and hooks.score))
+    tall = d == 64 or (bf16 and not is_joint(hooks, streamed, dropout))
     return spec(bn=128, bm=128 if tall else 64, stage_dq=streamed is None)
+
+
+def wide_backward_specs(
+    bf16: bool, hooks: Hooks | None = None, dropout: bool = False
+) -> tuple[WideBackwardSpec, WideBackwardSpec]:
+    """Of dQ, and of dK and dV."""
+    traits: dict[str, Any] = {"bf16": bf16, "d": MAX_HEAD_DIM, "dv": MAX_HEAD_DIM, "hooks": hooks, "dropout": dropout}
+    return WideBackwardSpec(**traits, bn=32), WideKeysSpec(**traits, bn=32)
 
 
 def decode_spec(
@@ -214,21 +282,21 @@ def decode_spec(
     return spec(stages=8 if d == 64 else 4 if dv <= 128 else 2)
 
 
-def is_long(query_length: int) -> bool:
+def is_long(query_length: int, packed: bool = False) -> bool:
     """Whether sequences of this mean length fill the taller forward tile well enough to gain from it."""
-    return query_length >= 512
+    return query_length >= 512 if packed else query_length > 128
 
 
-def forward_section(multiprocessors: int, queries_per_key: int) -> int:
+def forward_section(multiprocessors: int, queries_per_key: int, shares_keys: bool) -> int:
     """Tiles to a section. Every block steps through every section, so they grow where their keys are few."""
-    return min(multiprocessors * max(queries_per_key, 1), 2048)
+    return min(multiprocessors * max(queries_per_key, 1), 2048) if shares_keys else 2048
 
 
 def backward_sections(multiprocessors: int, fan: int, chained: bool) -> tuple[int, int]:
     """Tiles to a section, and to the last one. Each streams `fan` heads, whose sums of dQ must stay in L2."""
     if chained:  # ordered shares wait less when the tiles of a head start further apart
         return 3 * multiprocessors // 2, 3 * multiprocessors // 2
-    return max(multiprocessors // (2 * fan), 16), max(3 * multiprocessors // (2 * fan), multiprocessors // 2)
+    return max(multiprocessors // (2 * fan), 16), 3 * multiprocessors // 2
 
 
 def crowd(tile_keys: int) -> int:
@@ -253,9 +321,12 @@ def mirrors(triangular: bool, group: int, tiles: int, multiprocessors: int) -> b
     return triangular and group == 1 and tiles >= 6 * multiprocessors
 
 
-def few_queries(group: int) -> int:
-    """Up to how many queries a sequence is better served by the decode kernel, if `group` heads share a key head."""
-    return max(64 // group, 16)
+def few_queries(group: int, packs: bool) -> int:
+    """Up to how many queries a sequence is better served by the decode kernel, if `group` heads share a key head.
+
+    That kernel has 64 rows. The forward has twice as many, if it `packs` heads into them too.
+    """
+    return max(64 // group, 1 if packs else 16)
 
 
 @functools.lru_cache(maxsize=1024)

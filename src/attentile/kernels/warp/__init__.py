@@ -13,7 +13,7 @@ from attentile.kernels.warp.tiles import is_short
 
 __all__ = ["CAPABILITIES", "SUPPORTS", "Card", "declines", "leads", "plan", "stand_in", "unit"]
 
-SUPPORTS = BASICS
+SUPPORTS = BASICS | {"quantum"}
 # By the widest head, up to how many keys the short forward beats Hopper's own, whose tiles are 128 by 128.
 _HOPPER_LEAD = {128: 160, 64: 224, 32: 256}
 
@@ -49,13 +49,21 @@ def leads(call: Call, card: Card) -> bool:
         if call.d_out is not None:
             return tiles.backward(Job(call, card, False)).sums
         width, plain = max(call.q.shape[3], call.v.shape[3]), call.variant is None and not call.dropout_p
+        if 48 < width <= 64 and _fill_one_tile(queries, keys):
+            return False
         return plain and any(width <= widest and keys <= most for widest, most in _HOPPER_LEAD.items())
     # Triton's statistics have another unit for other scales, and the parts of a ring must agree.
     return keys <= tiles.SHORT_BACKWARD_KEYS and 1e-30 < call.scale < 1e30
 
 
+def _fill_one_tile(queries: int, keys: int) -> bool:
+    return 120 <= queries <= 128 and 120 <= keys <= 128
+
+
 def stand_in(queries: int, keys: int, plain: bool) -> int:
     """One of a few lengths, at which `leads` says of a plain forward what it says of this one."""
+    if plain and _fill_one_tile(queries, keys):
+        return 128
     limits = (tiles.SHORT_BACKWARD_KEYS, *(_HOPPER_LEAD.values() if plain else ()))
     for limit in limits if is_short(queries, keys) else ():
         if keys <= limit:

@@ -4,13 +4,11 @@ import math
 
 from attentile.core.plan import Plan
 from attentile.kernels.cuda import gradients
-from attentile.kernels.cuda.job import Grid, Value, ceil_div, folded, mean_lengths, target, unit
+from attentile.kernels.cuda.job import Grid, ceil_div, folded, mean_lengths, target, unit
 from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
 from attentile.kernels.warp import tiles
 from attentile.kernels.warp.job import Job, divisor, numbering
-from attentile.kernels.warp.specs import BackwardSpec
-from attentile.variants import graph
 
 _COPIES_BYTES = 256 << 20  # up to which an ordered sum of dQ may have more than the few copies that it always may
 
@@ -21,7 +19,8 @@ def plan(job: Job) -> Plan:
     shared_bytes = spec.shared_bytes + spec.sums_bytes(rows)
     resident = job.multiprocessors * tiles.resident_blocks(spec, job.card, shared_bytes)
     key_tiles = call.batch * ceil_div(mean_lengths(call)[1] or 1, spec.bn)
-    fan, cuts = _divide(job, spec, key_tiles, resident)
+    blocks = call.batch if spec.ordered else key_tiles
+    fan, cuts = (1, 1) if spec.sums else gradients.divide(job, spec, key_tiles, resident, blocks)
     parts, warp_tiles = call.group // fan * cuts, call.queries.slots(rows, call.batch, 16)
 
     copies = repeats = 1
@@ -39,7 +38,7 @@ def plan(job: Job) -> Plan:
     d_q, d_k, d_v = (job.buffer(f"d{name}", call.result_type, *getattr(call, name).shape) for name in "qkv")
     part_rows = key_entries * key_rows * kv_heads * parts * (parts > 1)
     sums = () if spec.whole else (copies * heads * warp_tiles * 16 * spec.d, 4 * entries * heads * rows)
-    dk_parts, dv_parts, *rest = _scratch(job, part_rows * job.d, part_rows * job.dv, *sums)
+    dk_parts, dv_parts, *rest = job.scratch(part_rows * job.d, part_rows * job.dv, *sums)
     dq_sum, terms = rest or (None, None)
     of_keys, tile_map = gradients.key_targets(d_k, d_v, parts, dk_parts, dv_parts), TileMap(job, spec)
     inputs = {"q": job.q, "k": job.k, "v": job.v, "out": given.out, "d_out": given.d_out}
@@ -67,29 +66,3 @@ def plan(job: Job) -> Plan:
     if parts > 1:
         gradients.sum_parts(job, spec, parts, of_keys, d_k, d_v)
     return gradients.finish(job, d_q, d_k, d_v, given)
-
-
-def _divide(job: Job, spec: BackwardSpec, key_tiles: int, resident: int) -> tuple[int, int]:
-    """How many query heads a tile sums, and how many tiles divide the queries of the same keys and heads."""
-    call, mask = job.call, spec.hooks.mask if spec.hooks and spec.mapped else None
-    queries, fan, cuts = mean_lengths(call)[0], 1, 1
-    if spec.sums:
-        return fan, cuts
-    blocks = call.batch if spec.ordered else key_tiles
-    # A tile has one row of a mask's map, which it walks from end to end. A window leaves it too little to cut.
-    if not (mask and mask.varies & graph.BY_HEAD):
-        fan = gradients.heads_per_tile(call.group, blocks * call.k.shape[2], resident)
-    if not mask and call.band.width >= queries:
-        cuts = gradients.query_cuts(key_tiles * call.q.shape[2] // fan, ceil_div(queries, spec.bm), resident)
-    return fan, cuts
-
-
-def _scratch(job: Job, *words: int) -> list[Value]:
-    """Addresses of this many floats each, in one buffer. Each starts a cache line."""
-    starts = [0]
-    for count in words:
-        starts.append(starts[-1] + ceil_div(count, 32) * 128)
-    if starts[-1] == 0:
-        return [None] * len(words)
-    scratch = job.buffer("scratch", "uint8", starts[-1])
-    return [scratch.address(x) for x in starts[:-1]]

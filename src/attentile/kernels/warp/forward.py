@@ -1,7 +1,8 @@
 """Plans the forward kernel, and the one that merges the keys that it divided."""
 
 from attentile.core.plan import Plan, Size, address
-from attentile.kernels.cuda.job import Grid, ceil_div, mean_lengths, target
+from attentile.kernels.cuda import cuts as cut_scratch
+from attentile.kernels.cuda.job import Grid, ceil_div, mean_lengths
 from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
 from attentile.kernels.warp import tiles
@@ -9,12 +10,11 @@ from attentile.kernels.warp.job import Job, divisor
 from attentile.kernels.warp.specs import ForwardSpec
 
 _LEAST_CUT = 256  # keys, as in the kernel
-_MOST_PARTS_BYTES = 64 << 20
 
 
 def plan(job: Job) -> Plan:
     call = job.call
-    (entries, rows, heads, _), choice = call.q.shape, tiles.forward(job)
+    (_, rows, heads, _), choice = call.q.shape, tiles.forward(job)
     spec = choice.spec
     fan = max(x for x in range(1, choice.rows + 1) if call.group % x == 0) if spec.few else 1
     height, tile_heads = choice.rows // fan, heads // fan
@@ -25,10 +25,6 @@ def plan(job: Job) -> Plan:
 
     out, lse, stats = job.new_results()
     assert out is not None and lse is not None
-    parts = progress = None
-    if cuts > 1:
-        parts = target(job.buffer("parts", "float32", entries, rows, heads * cuts, job.dv))
-        progress = job.buffer("progress", "float32", entries * rows * heads * cuts, 2).address()
     (q, scale), k, v = job.scaled_queries(), job.strided(job.k), job.strided(job.v)
     stretch = job.stretch(tiles.alike(call.key_rows), k, v) if spec.few else None
     tile_map = TileMap(job, spec)
@@ -39,7 +35,7 @@ def plan(job: Job) -> Plan:
             **{"q": job.strided(q), "k": k, "v": v, "scale": scale, "map": tile_map.value},
             **{"tiles": numbering, "sharers": divisor(call.group // fan)},
             **{"fan": divisor(fan), "tile_heads": divisor(tile_heads), "height": height, "held_keys": choice.held_keys},
-            **{"cuts": cuts, "parts": parts, "progress": progress, "rows": merged},
+            **{"cuts": cut_scratch.value(job, cuts), "rows": merged},
             **{"table": job.page_table(), "page_slots": divisor(call.k.shape[1]) if spec.paged else None},
             **{"k_scales": job.scales("k_scale"), "v_scales": job.scales("v_scale")},
             **{"results": job.results(out, lse, stats), "sinks": address("sinks", call.sinks)},
@@ -62,5 +58,4 @@ def _cuts(job: Job, spec: ForwardSpec, count: int, resident: int) -> int:
     # Lengths that only the device knows may differ widely, and then the longest sequence sets the time.
     wanted = resident // count if call.keys.whole else max(resident // count, 16 * resident // (count + resident))
     keys = min(tiles.alike(call.key_rows).stop, call.band.width + 1)
-    part_bytes = 4 * call.q.size // job.d * job.dv
-    return max(min(wanted, keys // _LEAST_CUT, _MOST_PARTS_BYTES // part_bytes), 1)
+    return max(min(wanted, keys // _LEAST_CUT, cut_scratch.room(job)), 1)

@@ -27,6 +27,7 @@ struct alignas(16) Tile {
   Origin origin;
   u32 inner_index;    // of its sequence's first InnerRecord
   u32 map_index;      // of its OuterRecord
+  int share, shares;  // which of the thread blocks that share these rows it is for, and how many there are
   MapWord last_word;  // the one that holds block `end - 1`
 
   DEV void set_rowless(Order kind) { order = kind, first = end = 0; }
@@ -64,6 +65,14 @@ struct alignas(16) Tile {
     if (first >= end) return set_rowless(WORK);
     last_word = map.row(map_index)[(end - 1) / 32];
   }
+
+  // Keeps one of `count` equal stretches of its blocks. Under a mask, that may end in empty ones.
+  DEV void keep_stretch(u32 place, u32 count, const TileMap& map) {
+    const u32 blocks = end - first;
+    end = first + blocks * (place + 1) / count, first += blocks * place / count;
+    if (first >= end) return set_rowless(WORK);
+    if (TILE_MAP) last_word = map.row(map_index)[(end - 1) / 32];
+  }
 };
 
 // Steps through a tile's blocks from the last to the first, past the empty ones. Run by a whole warp.
@@ -97,5 +106,8 @@ class Walk {
   const TileMap& map;
   MapWord word;
 
-  DEV void take(MapWord x) { word = {(u32)uniform(x.kept), (u32)uniform(x.partial), uniform(x.before)}; }
+  // The ends of a stretch are visited even if they are empty, and must then be masked.
+  DEV void take(MapWord x) {
+    word = {(u32)uniform(x.kept), (u32)uniform(KEYS_OUTER ? x.partial : x.partial | ~x.kept), uniform(x.before)};
+  }
 };

@@ -41,9 +41,17 @@ DEV void widen_range(T& low, T& high, T x, bool first) {
   low = first ? x : min(low, x), high = first ? x : max(high, x);
 }
 
-DEV void add_over_warp(float* to, float x) {
+DEV void add_term(float* to, float x) { atomicAdd(to, x); }
+// Multiples of a large enough power of two have an exact sum in float64, which is then the same in any order.
+DEV void add_term(double* to, float x, const float* quantum) {
+  const float unit = __ldg(quantum), inverse = __uint_as_float(0x7f000000 - __float_as_uint(unit));
+  atomicAdd(to, (double)(fabsf(x) < unit * 0x1p24f ? rintf(x * inverse) * unit : x));
+}
+
+template <class Sum, class... Quantum>
+DEV void add_over_warp(Sum* to, float x, Quantum... quantum) {
   UNROLL for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(WARP, x, distance);
-  if (lane() == 0) atomicAdd(to, x);
+  if (lane() == 0) add_term(to, x, quantum...);
 }
 
 #include "hooks.cuh"

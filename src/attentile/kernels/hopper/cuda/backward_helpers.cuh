@@ -1,6 +1,7 @@
 // The kernels before and after the backward's main one.
 #pragma once
 #include "backward_parameters.cuh"
+#include "delta.cuh"
 #include "parts.cuh"
 
 // A warp tile of the sum of dQ, found from its place among all.
@@ -24,26 +25,11 @@ struct WarpTile {
   DEV float4* own_vectors(const DqSum& sum) const { return sum.at(sum.index(head, number)) + lane(); }
 };
 
-// Computes delta, with eight lanes to a row, and clears the scratch and the sums of crowded blocks.
+// Computes delta, and clears the scratch and the sums of crowded blocks.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) prepare(const __grid_constant__ Parameters p) {
   const u64 thread = (u64)blockIdx.x * HELPER_THREADS + threadIdx.x;
-  const u32 item = thread / 8, heads = p.layout.heads, rows = p.layout.queries.rows;
-  const u32 head = item % heads, row = item / heads % rows, entry = item / heads / rows;
-  const bool inside = item < p.query_rows;
-  float sum = 0.f;
-  UNROLL for (int vector = 0; vector < DV / 8; vector += 8) {
-    const int own = vector + lane() % 8;
-    if (inside && 8 * own < p.dv.dim) {
-      const uint4 a = __ldg(p.out_rows.at(entry, row, head) + own), b = __ldg(p.d_out_rows.at(entry, row, head) + own);
-      const auto add = [&](u32 x, u32 y) { sum += unpack(x).x * unpack(y).x + unpack(x).y * unpack(y).y; };
-      add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w);
-    }
-  }
-  UNROLL for (int distance = 4; distance > 0; distance /= 2) sum += __shfl_xor_sync(WARP, sum, distance);
-  if (inside && lane() % 8 == 0) {
-    const u32 at = (entry * heads + head) * rows + row;
-    p.delta[at] = p.d_lse ? sum - p.d_lse[at] : sum;
-  }
+  const u32 heads = p.layout.heads;
+  compute_delta(p, thread);
   NO_UNROLL for (u64 i = thread; i < p.scratch_vectors; i += (u64)gridDim.x * HELPER_THREADS) p.scratch[i] = {};
   if (p.dq_sum.crowd == 0) return;
   NO_UNROLL for (u32 i = thread / 32; i < heads * p.dq_sum.warp_tiles; i += gridDim.x * (HELPER_THREADS / 32)) {

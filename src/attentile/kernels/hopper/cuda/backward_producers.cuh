@@ -3,7 +3,7 @@
 #include "backward_shared.cuh"
 
 DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
-  Scheduler scheduler(p.layout, p.plan, p.map, shared.queue.section);
+  Scheduler<> scheduler(p.layout, p.plan, p.map, shared.queue.section);
   Pipe<Queue::SLOTS> queue(shared.queue.barriers);
   for (u32 loads = 0;;) {
     Tile& tile = shared.queue.next_slot(queue);

@@ -3,7 +3,7 @@
 #include "backward_shared.cuh"
 #include "edges.cuh"
 
-using ByQuery = PerColumn<BM>::Reader<JOINT ? 0 : WIDE_KEYS ? 2 : TALL ? 6 : BM == 64 ? 4 : 3>;
+using ByQuery = PerColumn<BM>::Reader<JOINT || SCORE_HOOK ? 0 : WIDE_KEYS ? 2 : TALL ? 6 : BM == 64 ? 4 : 3>;
 
 // One step of a tile, as a warpgroup sees it.
 struct Step {
@@ -18,7 +18,7 @@ struct Step {
   DEV Step(const Parameters& p, const Tile& tile, int key, int block, int head, bool last, bool edge, bool partial)
       : p(p),
         tile(tile),
-        key(key),
+        key(SCORE_HOOK ? unhoisted(key) : key),  // or a term for each score would be kept across steps
         block(block),
         head(head),
         last(last),
@@ -38,7 +38,7 @@ struct Step {
   // Turns products into the weights' exponents, in base 2. A huge block takes the edges' branch, since a branch of its
   // own would cost a register that a TALL step does not have.
   DEV void make_exponents(float (&s)[BM / 2], const ByQuery& lse, bool huge) const {
-    UNROLL for (int i = 0; i < BM / 2; i++) s[i] = fmaf(s[i], p.scale * LOG2E, -lse[i]);
+    UNROLL for (int i = 0; i < BM / 2; i++) s[i] = exponent(site(i), s[i], lse[i]);
     bits.apply(s);
     if (!(edge | huge)) return;
     if (huge) {
@@ -65,6 +65,10 @@ struct Step {
   }
 
  private:
+  DEV float exponent(const Site& at, float product, float lse) const {
+    return SCORE_HOOK ? (p.hooks.score(at, product, p.scale) - lse) * LOG2E : fmaf(product, p.scale * LOG2E, -lse);
+  }
+
   // In a huge block, `lse` is only the top, rounded. Once that has cancelled, two small terms remain to be subtracted:
   // what the rounding lost, and the log-sum. Shared memory has no room for them, so each lane reads some of them.
   class Remainders {
@@ -105,9 +109,8 @@ struct Step {
         shared.bias[stage].read_transposed(bias, 2 * i, SPLIT_KEYS ? threadIdx.x / 256 * 64 : 0);
       const Site at = site(i, streamed_element(bias, i % 8));
       const float product = score;
-      const float exponent =
-          SCORE_HOOK ? (p.hooks.score(at, product, p.scale) - lse[i]) * LOG2E : fmaf(product, p.scale * LOG2E, -lse[i]);
-      const float corrected = HUGE ? remainders.subtract(*this, exponent, i) : exponent;
+      const float rough = exponent(at, product, lse[i]);
+      const float corrected = HUGE ? remainders.subtract(*this, rough, i) : rough;
       const float weight = exp2_fast(product == -INF ? -INF : corrected);
       const float kept = !DROPOUT ? 1.f : dropout.keeps(i) ? p.dropout.scale : 0.f;
       score = weight * kept;

@@ -3,8 +3,6 @@
 #include "backward_parameters.cuh"
 
 constexpr int CONSUMER_WARPS = 8;
-// Plain attention takes its exponentials while dP is still running. A score function or dropout needs both at once.
-constexpr bool JOINT = SCORE_HOOK || DROPOUT;
 constexpr bool WIDE_KEYS = SPLIT_KEYS && D > 128;
 // 128 queries of a head over dim 64 leave shared memory no room for a second dS, nor for dQ, which takes the place of
 // its step's inputs.

@@ -3,17 +3,18 @@
 #include "mask.cuh"
 #include "matrix.cuh"
 
-// The blocks of N columns that outer rows `row` to `row + 64` all keep whole, along with `margin` columns after them.
-template <int N>
+// The blocks of N columns that HEIGHT outer rows from `row` on all keep whole, along with `margin` columns after them.
+template <int N, int HEIGHT = 64>
 DEV Blocks interior(const Tile& tile, int row, int margin) {
-  const int start = max(row + 63 + tile.lower, 0), stop = min(row + tile.upper + 1, tile.inner.length) - margin;
+  const int start = max(row + HEIGHT - 1 + tile.lower, 0), stop = min(row + tile.upper + 1, tile.inner.length) - margin;
   return {uniform(max(ceil_div(start, N), tile.first)), uniform(max(stop, 0) / N)};
 }
 
-// Whether outer rows `row` to `row + 64` keep nothing of a block of N columns.
-template <int N>
+// Whether those rows keep nothing of a block of N columns.
+template <int N, int HEIGHT = 64>
 DEV bool beyond(const Tile& tile, int row, int block) {
-  return uniform(block * N > row + 63 + tile.upper || block * N + N <= row + tile.lower || row >= tile.outer.length);
+  return uniform(block * N > row + HEIGHT - 1 + tile.upper || block * N + N <= row + tile.lower ||
+                 row >= tile.outer.length);
 }
 
 template <int C>

@@ -25,7 +25,7 @@ class Consumer : Rows {
 
       // Every row needs a key, and so a shift, before its first frozen block. Under a band the margin gives it one;
       // under a mask, a whole block does.
-      const Blocks whole = interior<BN>(tile, row(tile), MASK_HOOK ? 0 : 1);
+      const Blocks whole = interior<BN, HEIGHT>(tile, row(tile), MASK_HOOK ? 0 : 1);
       const auto is_whole = [&] { return whole.contains(walk.block) && !walk.partial(); };
       bool shifted = !MASK_HOOK || is_whole();
       for (walk.advance(); !walk.done();) {
@@ -49,7 +49,7 @@ class Consumer : Rows {
   float o[DV / 2];
   Softmax softmax;
 
-  DEV float scale() const { return SCORE_HOOK ? LOG2E : p.scale; }
+  DEV float scale() const { return p.exponent_scale(); }
 
   template <bool FROZEN>
   DEV void step(const Tile& tile, const Walk& walk, bool edge) {
@@ -107,7 +107,7 @@ class Consumer : Rows {
     if (starts && !idle) {
       u32 streamed[BN / 4];
       read_bias(streamed);
-      weigh(s, streamed, bits, tile, walk, !interior<BN>(tile, row(tile), 0).contains(walk.block));
+      weigh(s, streamed, bits, tile, walk, !interior<BN, HEIGHT>(tile, row(tile), 0).contains(walk.block));
       drop_out(s, tile, walk.block);
     }
     keep_weights(s, idle);
@@ -118,7 +118,7 @@ class Consumer : Rows {
 
   // A tile that is taller than a block has blocks at the band's edge of which a warpgroup keeps nothing.
   DEV bool is_idle(const Tile& tile, const Walk& walk) const {
-    return BM > BN && !STREAMED && beyond<BN>(tile, row(tile), walk.block);
+    return OUTER_ROWS > BN && !STREAMED && beyond<BN, HEIGHT>(tile, row(tile), walk.block);
   }
 
   DEV void keep_weights(const float (&s)[BN / 2], bool idle) {
@@ -139,25 +139,50 @@ class Consumer : Rows {
     if (SCORE_HOOK) for_each_score<BN / 2>(modify, s);
     if (STREAMED) pin(s), bias.release();
     bits.apply(s);
-    if (edge) mask_edges(s, tile, row(tile), walk.block);
+    if (edge) mask_edges(s, tile, int2{query(tile, 0), query(tile, 1)}, walk.block * BN);
     softmax.step(s, scale());
   }
 
   // A merge must happen once: a warp that fails leaves its rows alone, and in the REDO only such warps write.
   DEV void write_results(Tile& tile) {
     const u32 warp = 1u << threadIdx.x / 32;
-    const auto unsound = [&](int r) {
-      return row(tile) + own_row(r) < tile.outer.length && !softmax.trustworthy(o, r);
-    };
+    const auto unsound = [&](int r) { return query(tile, r) < tile.outer.length && !softmax.trustworthy(o, r); };
     const bool fails =
         FREEZE && uniform(!softmax.modest()) && uniform(tile.order == WORK && (unsound(0) || unsound(1)));
     if (fails) atomicOr(&tile.failed, warp);
     if (MERGES && (fails || uniform(tile.order == REDO && !(tile.redone & warp)))) return;
-    const float unit = SCORE_HOOK ? 1.f : scale() * LN2;
-    write(tile, o, unit, [&](int r) { return Total::of(softmax.progress(r), unit); });
+    if (CUT && uniform(cuts_of(tile) > 1)) return keep_cut(tile);
+    write(tile, o, p.unit(), [&](int r) { return Total::of(softmax.progress(r), p.unit()); });
+  }
+
+  DEV void keep_cut(const Tile& tile) const {
+    UNROLL for (int r = 0; r < 2; r++) {
+      p.cuts.keep(o, r, 1.f, softmax.progress(r), tile.outer, query(tile, r), head(tile, r), cut_of(tile),
+                  first_column(tile));
+    }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) forward(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS) forward(const __grid_constant__ Parameters p) {
   take_roles<Consumer>(p);
+}
+
+// Joins the cuts of the sequences that have several. The warps of a query divide its heads and their columns.
+DEV void merge_queries(const Parameters& p) {
+  constexpr int LANES = DV <= 64 ? 16 : 32, STRIPES = ceil_div(SLICES * DV, 4 * LANES);
+  const Side& side = p.layout.queries;
+  const u32 number = blockIdx.x * (HELPER_THREADS / 32) + threadIdx.x / 32, slot = number / p.cutting.warps;
+  const int sequence = min(side.sequence_of(slot, 1, p.layout.batch), p.layout.batch - 1);
+  const int row = slot - side.first_slot(sequence, 1);
+  const Span span = side.used(sequence);
+  start_next_kernel(), wait_for_last_kernel();
+  if (row < 0 || row >= span.length || span.length <= p.plan.few) return;
+  const int count = p.cutting.counts[sequence];
+  NO_UNROLL for (u32 i = number % p.cutting.warps; count > 1 && i < p.layout.heads * STRIPES; i += p.cutting.warps) {
+    merge_cuts<LANES>(p, span, row, i / STRIPES, i % STRIPES * 4 * LANES, count);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 4) merge(const __grid_constant__ Parameters p) {
+  if constexpr (CUT) merge_queries(p);
 }

@@ -1,17 +1,21 @@
 // The forward's parameters and shared memory, and the four warps that feed it.
 #pragma once
 #include "checks.cuh"
-#include "schedule.cuh"
+#include "forward_cuts.cuh"
 
-constexpr int BM = 64 * GROUPS;
-constexpr bool FREEZE = !FP8 && !SCORE_HOOK;      // a hook can do anything to a score
-constexpr bool STAGE_OUT = !STREAMED && !MERGES;  // a dense bias takes the room
-constexpr int PER_CELL = FP8 ? 2 : 1;             // elements in the 16 bits that a Matrix and a Source count as one
+// A warpgroup's 64 rows are HEIGHT queries of each of FAN heads that share a key head. A few may be left over.
+constexpr int BM = 64 * GROUPS, HEIGHT = 64 / FAN;
+static_assert(FAN == 1 || !(MASK_HOOK || STREAMED || MERGES || FP8));
+constexpr bool FREEZE = !FP8 && !SCORE_HOOK;                  // a hook can do anything to a score
+constexpr bool STAGE_OUT = !STREAMED && !MERGES && D <= 256;  // a dense bias or a wide head takes the room
+constexpr int PER_CELL = FP8 ? 2 : 1;  // elements in the 16 bits that a Matrix and a Source count as one
 
 struct Parameters {
   Source q, k, v, bias;
   Layout layout;
   Plan plan;
+  Cutting cutting;  // if CUT
+  Cuts cuts;
   Results results;
   Report report;
   const float* sinks;  // may be null
@@ -24,6 +28,9 @@ struct Parameters {
   const float2* block_scales;  // FP8: of K and V, as [key head][slot]
   int key_slots;
   alignas(64) Hooks hooks;
+
+  DEV float exponent_scale() const { return SCORE_HOOK ? LOG2E : scale; }
+  DEV float unit() const { return SCORE_HOOK ? 1.f : scale * LN2; }
 };
 static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_BYTES);
 
@@ -47,7 +54,7 @@ struct Shared {
 };
 
 DEV void schedule(const Parameters& p, Shared& shared) {
-  Scheduler scheduler(p.layout, p.plan, p.map, shared.queue.section);
+  Scheduler<Cutter> scheduler(p.layout, p.plan, p.map, shared.queue.section, {p.layout, p.plan, p.cutting, p.cuts});
   Pipe<Queue::SLOTS> queue(shared.queue.barriers);
   // Once the tiles run out, every slot must come back once more: its tile may have failed.
   for (int slots_to_drain = -1;;) {
@@ -58,6 +65,9 @@ DEV void schedule(const Parameters& p, Shared& shared) {
     } else if (slots_to_drain < 0 && !scheduler.next(tile)) {
       slots_to_drain = FREEZE ? Queue::SLOTS : 0;
       if (!MERGES) p.results.clear_unused(p.layout);
+    } else if (CUT && slots_to_drain < 0 && lane() == 0) {
+      tile.head *= FAN, tile.keep_stretch(cut_of(tile), cuts_of(tile), p.map);
+      if (p.cuts.most > 1) p.cutting.counts[tile.sequence] = cuts_of(tile);
     }
     if (slots_to_drain > 0) slots_to_drain--;
     if (!failed && slots_to_drain >= 0 && lane() == 0) tile.set_rowless(slots_to_drain ? IDLE : STOP);
@@ -69,7 +79,7 @@ DEV void schedule(const Parameters& p, Shared& shared) {
 // Loads a block of keys from their pages, a piece to each lane. What lies past the sequence's end arrives as zeros.
 template <int COLUMNS>
 DEV void gather_block(const Parameters& p, const Source& source, Matrix<BN, COLUMNS>& to, Pipe<STAGES>& pipe, Span keys,
-                      int block, int head) {
+                      int block, int head, int column) {
   u32 barrier;
   NO_UNROLL for (int round = 0; round < BN; round += 32 * p.piece) {
     const int row = round + lane() * p.piece, key = block * BN + row;
@@ -81,7 +91,7 @@ DEV void gather_block(const Parameters& p, const Source& source, Matrix<BN, COLU
       __syncwarp();
     }
     const Span used = {page, 0, clamp(keys.length - start, 0, p.table.slots)};
-    if (row < BN) source.load_piece(to, row, barrier, used, key - start, head);
+    if (row < BN) source.load_piece(to, row, barrier, used, key - start, head, column);
   }
   __syncwarp();
 }
@@ -94,16 +104,17 @@ DEV void stream_blocks(const Parameters& p, Queue& queue, const Source& source, 
     const Span keys = {uniform(tile.inner.entry), uniform(tile.inner.start), uniform(tile.inner.length)};
     const int head = uniform((u32)tile.head / p.layout.group);
     const int slot = FP8 && !KEYS ? uniform(p.layout.keys.first_slot(tile.sequence, BN)) : 0;
+    const int column = KEYS || SLICES == 1 ? 0 : uniform(first_column(tile));
     Appetite appetite(queue, tile, KEYS);
     NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
       auto& to = stages[pipe.stage()];
       if constexpr (PAGED) {
-        gather_block(p, source, to, pipe, keys, walk.block, head);
+        gather_block(p, source, to, pipe, keys, walk.block, head, column);
       } else {
         pipe.wait_free();
         pipe.fill(to.BYTES, [&](u32 barrier) {
           if (FP8 && !KEYS) return source.load(to, barrier, {slot + walk.block}, 0, head);
-          source.load(to, barrier, keys, walk.block * BN, head);
+          source.load(to, barrier, keys, walk.block * BN, head, column);
         });
       }
       appetite.loaded(walk);
@@ -128,13 +139,14 @@ DEV void load_queries_and_bias(const Parameters& p, Shared& shared) {
     const Span queries = {uniform(tile.outer.entry), uniform(tile.outer.start), uniform(tile.outer.length)};
     const int row = uniform(tile.row), head = uniform(tile.head);
     NO_UNROLL for (int group = 0; group < GROUPS; group++) {
-      if (elected()) p.q.prefetch<D / PER_CELL>(queries, row + 64 * group, head);
+      if (elected()) p.q.prefetch<D / PER_CELL>(queries, row + HEIGHT * group, head);
     }
     NO_UNROLL for (int group = 0; group < GROUPS; group++) {
       Pipe<Q_STAGES> q(shared.q_barriers[group], count);
       auto& to = shared.q[q.stage()][group];
       q.wait_free();
-      q.fill(to.BYTES, [&](u32 barrier) { p.q.load(to, barrier, queries, row + 64 * group, head); });
+      q.fill(to.BYTES / 64 * HEIGHT * FAN,
+             [&](u32 barrier) { p.q.load(to, barrier, queries, row + HEIGHT * group, head); });
     }
     count++;
     if (MERGES) p.results.out.prefetch(queries, row, BM, head);

@@ -5,11 +5,13 @@
 #include "transfers.cuh"
 
 struct Plan {
-  u32* counters;  // tiles claimed, and blocks finished: zero before a launch, and again after it
-  int heads;      // tiles for each range of outer rows
-  int section;    // about how many tiles a section has,
-  int tail;       // and the last one
-  int few;        // sequences with no more outer rows than this are left to the decode kernel
+  // Tiles claimed, and blocks finished: zero before a launch, and again after it. If a forward has none, its blocks
+  // take the tiles in turn.
+  u32* counters;
+  int heads;    // tiles for each range of outer rows
+  int section;  // about how many tiles a section has,
+  int tail;     // and the last one
+  int few;      // sequences with no more outer rows than this are left to the decode kernel
 };
 
 // Sets up a persistent block's shared memory, and fetches the descriptors of the inputs that it will load.
@@ -25,22 +27,30 @@ struct Section {
   int sequence, sequences, head, heads;
 };
 
+// Says how many thread blocks share each range of a sequence's outer rows.
+template <int COUNT>
+struct FixedShares {
+  DEV int of(int) const { return COUNT; }
+};
+
 // Numbers all tiles, and finds the tile of a number. Run by a whole warp; numbers must rise from call to call.
 //
 // A section is up to 32 sequences, or some heads of one: few enough that what they stream stays in L2. Within it,
 // tiles go out longest first under a causal band, and the last section is large, so that the blocks finish together.
 // A tile's level counts from the short end of its sequence, and the levels that the same sequences reach form a run,
 // which is indexed by division.
+template <class Shares = FixedShares<1>>
 class Scheduler {
  public:
   // `section` lies in shared memory, since a producer warp has few registers.
-  DEV Scheduler(const Layout& layout, const Plan& plan, const TileMap& map, Section& section)
-      : layout(layout), plan(plan), map(map), section(section) {}
+  DEV Scheduler(const Layout& layout, const Plan& plan, const TileMap& map, Section& section, Shares sharing = {})
+      : layout(layout), plan(plan), map(map), section(section), sharing(sharing) {}
 
   // Claims a tile and describes it. After it returns false it must not be called again. The default order of a
   // sequence's rows is the one that starts with the longest.
   DEV bool next(Tile& tile, bool first_rows_first = KEYS_OUTER) {
-    const u32 number = uniform(lane() == 0 ? atomicAdd(&plan.counters[0], 1) : 0);
+    const bool counted = KEYS_OUTER || plan.counters;
+    const u32 number = counted ? uniform(lane() == 0 ? atomicAdd(&plan.counters[0], 1) : 0) : turn += gridDim.x;
     while (level > 0 || next_section()) {
       if (level == 0) continue;
       const u32 members = __ballot_sync(WARP, levels >= level);
@@ -51,7 +61,8 @@ class Scheduler {
         if (levels >= level && __popc(members & ((1u << lane()) - 1)) == member) {
           const int own_level = level - 1 - at / width;
           tile.sequence = section.sequence + lane(), tile.head = section.head + at % width % heads;
-          tile.row = (first_rows_first ? levels - 1 - own_level : own_level) * OUTER_ROWS;
+          const u32 place = first_rows_first ? levels - 1 - own_level : own_level;
+          tile.row = place / shares * OUTER_ROWS, tile.share = place % shares, tile.shares = shares;
         }
         __syncwarp();
         if (lane() == 0) tile.describe(layout);
@@ -61,7 +72,7 @@ class Scheduler {
       }
       base += width * (level - floor), level = floor;
     }
-    if (lane() == 0 && atomicInc(&plan.counters[1], gridDim.x - 1) == gridDim.x - 1) plan.counters[0] = 0;
+    if (counted && lane() == 0 && atomicInc(&plan.counters[1], gridDim.x - 1) == gridDim.x - 1) plan.counters[0] = 0;
     return false;
   }
 
@@ -71,9 +82,12 @@ class Scheduler {
   const Plan& plan;
   const TileMap& map;
   Section& section;
-  int levels = 0;  // of this lane's sequence in it
-  int level = 0;   // the run lies below this level
-  u32 base = 0;    // the number of the run's first tile
+  const Shares sharing;
+  u32 turn = blockIdx.x - gridDim.x;  // the last number, without counters
+  int shares = sharing.of(0);         // of this lane's sequence in it,
+  int levels = 0;                     // which has a level for each share of each tile
+  int level = 0;                      // the run lies below this level
+  u32 base = 0;                       // the number of the run's first tile
 
   DEV bool next_section() {
     auto [sequence, sequences, head, heads] = section;
@@ -82,7 +96,8 @@ class Scheduler {
     const int remaining = layout.batch - sequence;
     if (remaining <= 0) return false;
     const int length = lane() < remaining ? layout.outer().used(sequence + lane()).length : 0;
-    levels = length > plan.few ? ceil_div(length, OUTER_ROWS) : 0;
+    shares = sharing.of(min(sequence + lane(), layout.batch - 1));
+    levels = length > plan.few ? ceil_div(length, OUTER_ROWS) * shares : 0;
     // Counted only so far as sections go, and then summed up to this lane.
     int tiles = min(levels, PLENTY) * min(plan.heads - (lane() == 0 ? head : 0), PLENTY);
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {

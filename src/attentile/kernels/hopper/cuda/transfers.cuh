@@ -20,8 +20,9 @@ struct Source {
 
   // Loads as many rows as the map's box has, into `to` from `to_row` on.
   template <int ROWS, int COLUMNS>
-  DEV void load_piece(Matrix<ROWS, COLUMNS>& to, int to_row, u32 barrier, Span span, int row, int head) const {
-    load(*(Matrix<ROWS, COLUMNS>*)(to.bytes + 128 * to_row), barrier, span, row, head);
+  DEV void load_piece(Matrix<ROWS, COLUMNS>& to, int to_row, u32 barrier, Span span, int row, int head,
+                      int column) const {
+    load(*(Matrix<ROWS, COLUMNS>*)(to.bytes + 128 * to_row), barrier, span, row, head, column);
   }
 
   // Brings into L2 what `load` will read.
@@ -39,8 +40,9 @@ struct Source {
 };
 
 // Writes both of a thread's rows in 16 bits, as the warpgroup's 64 from `row` on. Each warp turns its columns through
-// its own part of `stage`, which takes a third of the instructions that shuffles do.
-template <int N>
+// its own part of `stage`, which takes a third of the instructions that shuffles do. The 64 rows are those of FAN
+// heads, one head after the other.
+template <int FAN = 1, int N>
 DEV void store_staged(const Target& to, const float (&x)[N], const float (&factors)[2], Matrix<64, 64>& stage,
                       Span span, int row, int head) {
   const int own = 16 * warp_in_group() + lane() / 8;
@@ -52,9 +54,14 @@ DEV void store_staged(const Target& to, const float (&x)[N], const float (&facto
       r[i] = pack(x[32 * panel + 2 * i] * factors[i % 2], x[32 * panel + 2 * i + 1] * factors[i % 2]);
     }
     __syncwarp(), stage.write(r), __syncwarp();
-    const int rows = 64 * panel + lane() % 8 * 8 < to.dim ? span.length - row - own : 0;
+    const bool inside = 64 * panel + lane() % 8 * 8 < to.dim;
+    const int rows = inside ? span.length - row - own : 0;
     UNROLL for (int i = 0; i < 16; i += 4) {
-      copy_out_if(i < rows, start + i * pitch + 8 * panel, stage.vector_address(own + i, lane() % 8));
+      const u32 from = stage.vector_address(own + i, lane() % 8);
+      if (FAN == 1) copy_out_if(i < rows, start + i * pitch + 8 * panel, from);
+      const int query = (own + i) % (64 / FAN), member = (own + i) / (64 / FAN);
+      uint4* const packed = (uint4*)to.at(span.entry, span.start + row + query, head + member) + lane() % 8;
+      if (FAN > 1) copy_out_if(inside && row + query < span.length && member < FAN, packed + 8 * panel, from);
     }
   }
 }

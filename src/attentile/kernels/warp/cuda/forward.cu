@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) forward(const __gr
   int cut = 0;
   if (FEW) {
     cut = tile.head, tile.head = p.tile_heads.take(cut);
-    const int blocks = max(ceil_div(tile.end - tile.first, p.cuts), LEAST_CUT);
+    const int blocks = max(ceil_div(tile.end - tile.first, p.cuts.most), LEAST_CUT);
     tile.first += cut * blocks, tile.end = min(tile.end, tile.first + blocks);
   }
   if (TILE_MAP) tile.narrow(p.layout, p.map);

@@ -1,6 +1,7 @@
 // What the forward's kernels take.
 #pragma once
 #include "checks.cuh"
+#include "cuts.cuh"
 #include "numbering.cuh"
 
 struct Parameters {
@@ -8,14 +9,11 @@ struct Parameters {
   Layout layout;
   Numbering tiles;
   Divisor sharers;  // how many of the tiles' heads have the same key head
-  // If FEW, a tile's rows are `height` queries of `fan` heads each, and `cuts` tiles divide its keys.
+  // If FEW, a tile's rows are `height` queries of `fan` heads each, and `cuts.most` tiles divide its keys.
   Divisor fan, tile_heads;
-  int height, cuts;
+  int height;
   int held_keys;  // by the short kernel. A multiple of BN, unless no sequence has more.
-  // With several cuts, they leave their outputs, not yet normalised, and their Softmax::progress for `merge`. Both
-  // have `cuts` heads for each of the call's.
-  Target parts;
-  float2* progress;
+  Cuts cuts;
   Numbering rows;  // of `merge`
   PageTable table;
   Divisor page_slots;
@@ -30,6 +28,5 @@ struct Parameters {
 
   DEV float exponent_scale() const { return SCORE_HOOK ? LOG2E : scale; }
   DEV float unit() const { return SCORE_HOOK ? 1.f : scale * LN2; }
-  DEV u64 part_index(Span span, int row, int head) const { return (u64)results.index(span, row, head) * cuts; }
 };
 static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_BYTES);

@@ -80,16 +80,18 @@ class Rows {
     if (!any()) return;
     UNROLL for (int i = 0; i < 2 * STACK; i++) {
       const int m = i / 2, r = i % 2, row = query(own(m, r)), own_head = head(own(m, r));
-      const bool writes = row < tile.outer.length && lane() % 4 == 0;
       const float2 progress = softmax[m].progress(r);
-      if (FEW && p.cuts > 1) {
-        if (writes) p.progress[p.part_index(tile.outer, row, own_head) + cut] = progress;
-        if (progress.x != -INF)
-          of_width<DIM_V>(p.parts).store_fp32(o[m], r, factor_of(p.v_scales), tile.outer, row, own_head * p.cuts + cut);
-      } else {
-        const float factor = conclude(p, progress, tile.outer, row, own_head, writes) * factor_of(p.v_scales);
-        of_width<DIM_V>(p.results.out).store(o[m], r, factor, tile.outer, row, own_head);
+      if (FEW && p.cuts.most > 1) {
+        p.cuts.keep(o[m], r, factor_of(p.v_scales), progress, tile.outer, row, own_head, cut);
+        continue;
       }
+      Total total = Total::of(progress, p.unit());
+      if (p.sinks) total = total.with_sink(p.sinks[own_head], p.unit());
+      if (row < tile.outer.length && lane() % 4 == 0) {
+        p.results.set(p.results.index(tile.outer, row, own_head), total.lse, total.top, total.log_sum);
+      }
+      const float factor = total.factor * (DROPOUT ? p.dropout.scale : 1.f) * factor_of(p.v_scales);
+      of_width<DIM_V>(p.results.out).store(o[m], r, factor, tile.outer, row, own_head);
     }
   }
 
