@@ -265,7 +265,8 @@ inline void commit_copies() {
   self.earlier_copies = self.committed_copies, self.committed_copies = self.copies.size();
 }
 inline void wait_for_copies() { model::finish_copies(model::threads[threadIdx.x].copies.size()); }
-inline void wait_for_all_but_last_copies() { model::finish_copies(model::threads[threadIdx.x].earlier_copies); }
+template <int GROUPS_LEFT>
+void wait_for_copies_but() { static_assert(GROUPS_LEFT == 1); model::finish_copies(model::threads[threadIdx.x].earlier_copies); }
 
 inline void load_matrices(u32* r, u32 from) {
   const model::Note* const rows = model::post(load_vector(from));

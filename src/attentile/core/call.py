@@ -69,6 +69,7 @@ class Description(Generic[T]):
     names: str = ""  # the fields of a `Names` joined by slashes, if they are not the usual ones
     # (entries, H, rows, 2): each row's top and log-sum (see front/softmax_stats.py). A forward fills it if it is given.
     stats: T | None = None
+    shared_prefixes: bool = False  # neighbouring sequences may begin with the same pages
 
     # A backward has these and `stats`. Its `out` and `stats` may cover more keys than the call holds.
     out: T | None = field(default=None, metadata=LOCAL)
@@ -223,7 +224,8 @@ BASICS = frozenset(
         *(f"{side}.{x}" for side in ("queries", "keys") for x in ("offsets", "skips", "lengths", "positions")),
         *("band", "variant", "sinks", "dropout_p", "seed", "page_table", "k_scale", "v_scale"),
         *("deterministic", "fp32_results", "stats", "out", "d_out", "d_lse", "probe"),
-        *("spare_multiprocessors", "names", "totals", "latent", "same_spans", "reads_proved"),  # mere hints
+        "shared_prefixes",  # a mere hint, as the rest are
+        *("spare_multiprocessors", "names", "totals", "latent", "same_spans", "reads_proved"),
     )
 )
 SELECTION = frozenset(("selection", "query_block", "key_block"))

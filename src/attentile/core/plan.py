@@ -5,6 +5,7 @@ Arrays go by name. Those of the call have their fields' names, such as "q" and "
 `before`, has the family launch with every name's address, and does what is in `after`.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from attentile.core.array import Array
@@ -161,6 +162,17 @@ class Draft:
         copy = Copy(f"{x.name}, finished", array, x.name)
         self.after.append(copy)
         return Operand(copy.name, array)
+
+    def include(self, other: "Draft", names: Mapping[str, str]) -> None:
+        """Takes in the buffers and launches of a draft without copies, whose arrays go by these other names here."""
+
+        def renamed(hole: Hole) -> Hole:
+            return hole if isinstance(hole, Size) else hole._replace(name=names.get(hole.name, hole.name))
+
+        self.before |= {names[name]: x._replace(name=names[name]) for name, x in other.before.items()}
+        for launch in other.launches:
+            holes = tuple((offset, renamed(hole)) for offset, hole in launch.arguments.holes)
+            self.launches.append(launch._replace(arguments=launch.arguments._replace(holes=holes)))
 
     def finish(self, *results: Operand, stretch: Stretch | None = None, optional: tuple[str, ...] = ()) -> Plan:
         steps = tuple(self.before.values()), tuple(self.launches), tuple(self.after)

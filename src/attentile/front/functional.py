@@ -195,6 +195,7 @@ def attention_paged(
     *,
     cu_seqlens_q: Tensor | None = None,
     evicted: Tensor | None = None,
+    shared_prefixes: bool = False,
     causal: bool = False,
     window: Window | None = None,
     scale: float | None = None,
@@ -227,6 +228,8 @@ def attention_paged(
             On a GPU that sequence's rows are NaN, and it is the next call that raises.
         cu_seqlens_q: as in `attention_varlen`.
         evicted: `(B,)`, how many tokens came before each sequence's key 0. They count in positions, not in `lengths`.
+        shared_prefixes: neighbouring sequences whose tables begin with the same pages may read those once. The kernels
+            compare the tables, so this is safe whether or not any do.
         q_scale, k_scale, v_scale: multiply FP8 queries and pages; a scalar, `(Hk,)` or `(B, Hk)`.
         deterministic: without dropout, also gives a sequence the same bits in any batch, on the tuned back ends.
 
@@ -235,6 +238,8 @@ def attention_paged(
     """
     layout = page_table, lengths, cu_seqlens_q, evicted
     problem = batches.paged(q, k_pages, v_pages, *layout, causal, window, scale, deterministic)
+    arguments.check_flag("shared_prefixes", shared_prefixes)
+    problem.shared_prefixes = shared_prefixes
     arguments.check_flag("return_lse", return_lse)
     options.apply_precision(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
     options.apply(problem, softcap, alibi_slopes, sinks, None, mask, score_mod, dropout_p, absolute=True)

@@ -57,4 +57,4 @@ def quantum(problem: Problem, call: Call) -> Tensor | None:
 
 def _largest(x: Tensor) -> Tensor:
     """Of the finite magnitudes. A sum with any other term is not finite, in any order."""
-    return torch.linalg.vector_norm(x.detach().nan_to_num(0.0, 0.0, 0.0), math.inf).double()
+    return x.detach().nan_to_num(0.0, 0.0, 0.0).abs_().amax().double()

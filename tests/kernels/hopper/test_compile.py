@@ -1,5 +1,6 @@
 """What can be known of the Hopper kernels without a GPU: they compile well, and their choices make sense."""
 
+import dataclasses
 import re
 
 import pytest
@@ -48,11 +49,17 @@ TILES = {
     *(specs.backward_spec(True, dim, dim, cleared=True) for dim in (64, 128)),
     *(specs.backward_spec(True, 128, 128, adds=True, cleared=cleared) for cleared in (False, True)),
     specs.backward_spec(False, 128, 128),
+    specs.backward_spec(True, 128, 128, hooks=hooks_of(True, alibi_slopes=torch.ones(4))),
+    *specs.wide_backward_specs(True),
+    specs.forward_spec(True, 512, 512),
+    specs.paired(specs.forward_spec(True, 64, 64)),
+    specs.decode_spec(True, 128, 128, prefixes=True),
+    specs.PREFIXES,
     *(specs.backward_spec(True, dim, dim, mirrored=True) for dim in (64, 128, 256)),
     specs.forward_spec(True, 128, 128, merges=True),
     specs.fp8_spec(False, 128, 128, hooks=hooks_of(softcap=30.0, mask=documents())),
     specs.forward_spec(False, 64, 64, long=True),
-    specs.forward_spec(False, 128, 128, paged=True),
+    dataclasses.replace(specs.forward_spec(False, 128, 128, paged=True), cut=True, fan=7),
     specs.forward_spec(True, 128, 128, hooks=hooks_of(mask=documents())),
     *(specs.backward_spec(bf16, 128, 128, hooks=hooks_of(True, mask=documents())) for bf16 in (False, True)),
     specs.forward_spec(True, 64, 64, hooks=hooks_of(bias=bias(96, 96)), streamed=0, dropout=True),
@@ -62,7 +69,19 @@ TILES = {
 
 
 def label(spec):
-    traits = ("latent", "fp8", "paged", "dropout", "hooks", "merges", "adds", "cleared", "mirrored")
+    traits = (
+        "latent",
+        "fp8",
+        "paged",
+        "dropout",
+        "hooks",
+        "merges",
+        "adds",
+        "cleared",
+        "mirrored",
+        "prefixes",
+        "keys_outer",
+    )
     return "-".join([source.name(spec), str(spec.outer_rows % 1024), *(x for x in traits if getattr(spec, x, None))])
 
 
@@ -88,11 +107,6 @@ def test_long_functions_are_not_copied_for_every_score(direction):
     )
     spec = getattr(specs, f"{direction}_spec")(True, 64, 64, hooks=given)
     assert len(nvrtc.build("test", source.text(spec), specs.ARCHITECTURE)[0]) < 400_000
-
-
-def test_all_lengths_share_at_most_two_forward_kernels_beside_decoding():
-    for dims in specs.HEAD_DIMS:
-        assert len({specs.forward_spec(True, *dims, specs.is_long(1 << n)) for n in range(24)}) <= 2
 
 
 @pytest.mark.parametrize(

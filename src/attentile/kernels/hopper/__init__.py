@@ -4,7 +4,7 @@ from attentile.core.array import FP8
 from attentile.core.call import BASICS, Call
 from attentile.core.plan import Operand, Plan
 from attentile.kernels.cuda.job import too_large, unit
-from attentile.kernels.hopper import backward, decode, filling, forward, quantize, specs, wide_backward
+from attentile.kernels.hopper import backward, decode, filling, forward, prefixes, quantize, specs, wide_backward
 from attentile.kernels.hopper.job import Gpu, Job, readable_in_place
 from attentile.kernels.hopper.specs import ARCHITECTURE
 
@@ -45,7 +45,10 @@ def plan(call: Call, gpu: Gpu) -> Plan:
     assert out is not None and lse is not None
     if call.q.shape[1] > few:
         forward.add(job, job.results(out, lse, stats), few, merges=bool(totals))
-    stretch = decode.add(job, job.results(out, lse, stats), few, _fewest_decoded_keys(call)) if few else None
+    stretch = None
+    if few:
+        earlier = prefixes.add(job, few)
+        stretch = decode.add(job, job.results(out, lse, stats), few, _fewest_decoded_keys(call), earlier)
     return job.finish(job.cropped(out, call.v.shape[3]), lse, stretch=stretch, optional=(lse.name,))
 
 

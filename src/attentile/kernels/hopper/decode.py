@@ -9,17 +9,19 @@ from attentile.kernels.hopper import specs
 from attentile.kernels.hopper.job import Job
 
 
-def add(job: Job, results: Value, few: int, fewest_keys: int) -> Stretch | None:
+def add(job: Job, results: Value, few: int, fewest_keys: int, earlier: Value) -> Stretch | None:
     """Fills in the results of the sequences with at most `few` queries.
 
-    It also checks the index arrays, of all sequences, so it must follow the forward kernel.
+    It also checks the index arrays, of all sequences, so it must follow the forward kernel. `earlier` is what
+    `prefixes.add` gave.
     """
     call = job.call
     rows, kv_heads, split = call.q.shape[1], call.k.shape[2], not call.deterministic
-    spec = specs.decode_spec(job.bf16, job.d, job.dv, call.k.itemsize == 1, job.hooks, call.dropout_p != 0)
+    traits = call.k.itemsize == 1, job.hooks, call.dropout_p != 0, earlier is not None
+    spec = specs.decode_spec(job.bf16, job.d, job.dv, *traits)
     usual_rows = call.group * (rows if call.queries.offsets is None else 1)
-    multiprocessors = min(job.multiprocessors, specs.MAX_DECODE_BLOCKS)
-    team, teams = specs.decode_teams(kv_heads * ceil_div(usual_rows, 64), call.batch, multiprocessors)
+    resident = job.multiprocessors * spec.blocks
+    team, teams = specs.decode_teams(kv_heads * ceil_div(usual_rows, 64), call.batch, resident)
     blocks = team * teams
 
     # The scratch: a Cut for each block, two slots each of partial outputs and of their progress, and fault flags.
@@ -41,6 +43,7 @@ def add(job: Job, results: Value, few: int, fewest_keys: int) -> Stretch | None:
             **{"table": job.page_table(), "table_lines": _lines(call.page_table), "query_lines": _lines(q.array)},
             **{"k_scales": job.scales("k_scale"), "v_scales": job.scales("v_scale"), "scale": call.scale},
             **{"division": division, "blocks": blocks, "results": results, "sinks": address("sinks", call.sinks)},
+            "earlier": earlier,
             "partial": {
                 "data": scratch.address(partial),
                 "rows": packed_rows,
@@ -51,8 +54,8 @@ def add(job: Job, results: Value, few: int, fewest_keys: int) -> Stretch | None:
             **{"cuts": scratch.address(), "progress": scratch.address(progress), "faulty": scratch.address(faulty)},
         },
     )
-    threads = 384 if spec.fp8 or spec.latent else 256
-    job.launch(spec, "decode", arguments, Grid(blocks, threads, specs.SHARED_BYTES, early=True))
+    threads = 384 if spec.latent or (spec.fp8 and spec.blocks == 1) else 256
+    job.launch(spec, "decode", arguments, Grid(blocks, threads, spec.shared_bytes, early=True))
     if split or call.indexed:
         warps = max(blocks * packed_rows * ceil_div(spec.dv, 128), 1)
         job.launch(spec, "merge", arguments, Grid(ceil_div(32 * warps, HELPER_THREADS), early=True))

@@ -13,10 +13,11 @@ from attentile.kernels.hopper.filling import Filling
 from attentile.kernels.hopper.job import Job
 
 
-def add(job: Job, results: Value, few: int, merges: bool) -> None:
+def add(job: Job, results: Value, few: int, merges: bool = False, in_turn: bool = False) -> None:
     """Fills in the results of the sequences with more than `few` queries. With `merges`, it joins those that are there.
 
-    Unless `few` leaves that to the decode kernels, it also checks the index arrays.
+    Unless `few` leaves that to the decode kernels, it also checks the index arrays. With `in_turn`, thread blocks take
+    tiles in a fixed order, which spares a captured graph the kernel that clears their counter.
     """
     call, k, v = job.call, job.k, job.v
     entries, rows, heads, _ = call.q.shape
@@ -44,7 +45,7 @@ def add(job: Job, results: Value, few: int, merges: bool) -> None:
             "k": job.source(k, call.keys, piece),
             "v": job.source(v, WHOLE, spec.dv) if job.fp8 else job.source(v, call.keys, piece),
             "bias": bias and job.source(bias, call.queries, spec.outer_rows),
-            "plan": {"counters": Address("counters") if work > resident else None, **order},
+            "plan": {"counters": Address("counters") if work > resident and not in_turn else None, **order},
             **{"cutting": cutting, "cuts": cuts.value(job, most), "results": results},
             **{"sinks": address("sinks", call.sinks), "scale": scale, "map": tiles.value},
             **{"piece": piece, "table": job.page_table(), **scales},

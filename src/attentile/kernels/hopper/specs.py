@@ -17,8 +17,7 @@ ARCHITECTURE = "sm_90a"
 HEAD_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 NARROW_DIM = 256  # the widest that every kernel takes
 MAX_HEAD_DIM = 512  # wider heads than those have a 16-bit forward, and a backward of their own
-SHARED_BYTES = 227 * 1024  # all there is: a persistent block has its multiprocessor to itself
-MAX_DECODE_BLOCKS = 160  # more than any Hopper has multiprocessors
+SHARED_BYTES = 227 * 1024  # all that a multiprocessor gives to one block
 RAGGED_ROWS = 1 << 30  # of the descriptor of sequences that may end anywhere: see `Job.source`
 FP8_BLOCK = 128  # keys that share a scale
 LATENT_DIMS = (576, 512)  # for decoding alone, when the values are the keys' first columns
@@ -27,13 +26,17 @@ LATENT_DIMS = (576, 512)  # for decoding alone, when the values are the keys' fi
 @dataclass(frozen=True, kw_only=True)
 class Spec(CudaSpec):
     stages: int = 2  # of what streams through a tile
+    blocks: int = 1  # to a multiprocessor
 
     family = "hopper"
     folder = Path(__file__).with_name("cuda")
 
+    @property
+    def shared_bytes(self) -> int:
+        return (SHARED_BYTES + 1024) // self.blocks - 1024  # the driver takes 1 KB with each block
+
     def constants(self) -> dict[str, int]:
-        own = {"ragged_rows": RAGGED_ROWS, "shared_bytes": SHARED_BYTES, "max_decode_blocks": MAX_DECODE_BLOCKS}
-        return super().constants() | own
+        return super().constants() | {"ragged_rows": RAGGED_ROWS, "shared_bytes": self.shared_bytes}
 
     def headers(self) -> dict[str, str]:
         widths, element, weights = self.products()
@@ -52,7 +55,6 @@ class Spec(CudaSpec):
 @dataclass(frozen=True, kw_only=True)
 class ForwardSpec(Spec):
     groups: int = 2  # consumer warpgroups, of 64 rows each
-    blocks: int = 1  # to a multiprocessor
     cut: bool = False  # for few tiles: thread blocks may divide their keys,
     fan: int = 1  # and their rows hold this many heads
     slices: int = 1  # of `dv` columns each, to the output
@@ -74,13 +76,6 @@ class ForwardSpec(Spec):
     @property
     def outer_rows(self) -> int:
         return 64 // self.fan * self.groups
-
-    @property
-    def shared_bytes(self) -> int:
-        return (SHARED_BYTES + 1024) // self.blocks - 1024  # the driver takes 1 KB with each block
-
-    def constants(self) -> dict[str, int]:
-        return super().constants() | {"shared_bytes": self.shared_bytes}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,12 +153,22 @@ class DecodeSpec(Spec):
     latent: bool = False
     fp8: bool = False
     raw_stages: int = 1  # of FP8 keys and values that are still to be widened
+    q_stages: int = 2
+    prefixes: bool = False  # whether a pass over shared prefixes came first
 
     kernel = "decode"
 
     def products(self) -> tuple[set[int], str, str]:
         element = super().products()[1]
         return {self.bn, min(self.dv, 256)}, element, "f16" if self.fp8 else element
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixesSpec(Spec):
+    kernel = "prefixes"
+
+
+PREFIXES = PrefixesSpec(bf16=True, d=64, dv=64, bn=64)  # one kernel serves all types and dims
 
 
 def kernel_dims(d: int, dv: int) -> tuple[int, int]:
@@ -217,7 +222,7 @@ def forward_spec(
 def paired(spec: ForwardSpec) -> ForwardSpec:
     """For dense sequences of one tile, at dim 64. Such a tile is mostly its start and its end, which leave the tensor
     cores idle, so two thread blocks share a multiprocessor. Short blocks of keys let their registers fit."""
-    registers = {"producer_registers": 32, "consumer_registers": 104}
+    registers: dict[str, Any] = {"producer_registers": 32, "consumer_registers": 104}
     return dataclasses.replace(spec, blocks=2, bn=32, stages=4, take_turns=False, arrays=False, **registers)
 
 
@@ -271,12 +276,24 @@ def wide_backward_specs(
 
 
 def decode_spec(
-    bf16: bool, d: int, dv: int, fp8: bool = False, hooks: Hooks | None = None, dropout: bool = False
+    bf16: bool,
+    d: int,
+    dv: int,
+    fp8: bool = False,
+    hooks: Hooks | None = None,
+    dropout: bool = False,
+    prefixes: bool = False,
 ) -> DecodeSpec:
     d, dv = kernel_dims(d, dv)
-    spec = functools.partial(DecodeSpec, bf16=bf16, d=d, dv=dv, bn=64, hooks=hooks, dropout=dropout)
+    spec = functools.partial(DecodeSpec, bf16=bf16, d=d, dv=dv, bn=64, hooks=hooks, dropout=dropout, prefixes=prefixes)
     if (d, dv) == LATENT_DIMS:
-        return spec(latent=True)
+        return spec(latent=True, q_stages=1)
+    # Small blocks of keys load faster than one warpgroup takes them in, and what shared prefixes leave of a sequence is
+    # mostly its start and its end. Two thread blocks then share a multiprocessor, if their registers allow.
+    if hooks is None and not dropout and d == 64:
+        return spec(blocks=2, fp8=fp8, stages=2 if fp8 else 5, raw_stages=4 if fp8 else 1)
+    if hooks is None and not dropout and d <= 128 and (fp8 or prefixes):
+        return spec(blocks=2, fp8=fp8, q_stages=1 if fp8 else 2, raw_stages=2)
     if fp8:
         return spec(fp8=True, stages=3 if d <= 128 else 2 if dv <= 128 else 1, raw_stages=5 if d <= 128 else 3)
     return spec(stages=8 if d == 64 else 4 if dv <= 128 else 2)

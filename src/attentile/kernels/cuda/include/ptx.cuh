@@ -47,6 +47,11 @@ DEV void copy_or_clear(u32 to, const uint4* from, bool read) {
                "l"(from), "r"((u32)read)
                : "memory");
 }
+DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int GROUPS_LEFT>
+DEV void wait_for_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(GROUPS_LEFT) : "memory");
+}
 DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEV void store_vector(u32 to, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");

@@ -115,6 +115,18 @@ class Softmax {
     UNROLL for (int i = 0; i < C; i++) sum[half(i)] += s[i];
   }
 
+  // Takes in a row's statistics over other keys, and gives what multiplies their normalised output. The output so far
+  // must then be multiplied by `carry`. Their shift moves up by the log-sum, so that a large one cannot overflow.
+  DEV float absorb(int r, float2 stats, float unit) {
+    carry[r] = 1.f;
+    if (stats.y == -INF) return 0.f;
+    const float most = fmaxf(top[r], fmaf(stats.y, reciprocal_fast(unit), stats.x));
+    const float total = exp2_fast(fmaf(stats.x - most, unit, stats.y) * LOG2E);
+    carry[r] = exp2_fast((top[r] - most) * unit * LOG2E);
+    top[r] = most, sum[r] = sum[r] * carry[r] + total / 4;  // the row's four lanes each hold a part
+    return total;
+  }
+
   // Call before frozen steps. A row whose shift cannot serve gets a sum that is not trustworthy.
   DEV void freeze(float scale) { UNROLL for (int r = 0; r < 2; r++) sum[r] = fusable(top[r] * scale) ? sum[r] : INF; }
 

@@ -1,8 +1,8 @@
 // Attention for few queries, which is bound by reading the keys and values. The queries of all heads that share a key
 // head are packed into the rows of one product, and long sequences are cut among thread blocks and merged afterwards.
 //
-// One warpgroup loads and one computes. A third widens FP8, or, if the values are the LATENT keys' first columns,
-// takes the second half of the output.
+// One warpgroup loads and one computes. A third may widen FP8, or, if the values are the LATENT keys' first columns,
+// take the second half of the output.
 #include "decode_merge.cuh"
 #include "edges.cuh"
 
@@ -54,6 +54,8 @@ class Consumer {
       }
       mma_wait<0>(), pin(o);
       if (DEFERS && first < end) owed.release();
+      if (PREFIXES && uniform(piece.starts && p.earlier.skipped[piece.sequence] > 0))
+        add_prefix(o, softmax, piece, rows);
 
       float factors[2];
       UNROLL for (int r = 0; r < 2; r++) {
@@ -96,6 +98,26 @@ class Consumer {
   Pipe<STAGES> kv, owed;  // the next stage to read, and the next to release
 
   DEV Row row(const Piece& piece, int r) const { return Row(p.layout, piece.head, piece.row + packed_row(own_row(r))); }
+
+  // Takes in the results over the sequence's shared prefix.
+  DEV void add_prefix(float (&o)[COLUMNS / 2], Softmax& softmax, const Piece& piece, const Row (&rows)[2]) const {
+    const Results& earlier = p.earlier.results;
+    const Span span = {0, piece.outer.entry * p.layout.queries.rows + piece.outer.start, piece.outer.length};
+    UNROLL for (int r = 0; r < 2; r++) {
+      const auto [query, head] = rows[r];
+      if (query >= span.length) continue;
+      const float2 stats = earlier.stats[earlier.index(span, query, head)];
+      float2 theirs[COLUMNS / 8] = {};
+      earlier.out.for_each_pair<COLUMNS / 2>(span, query, head, 0, [&](int j, float2* from) { theirs[j] = *from; });
+      const float factor = softmax.absorb(r, stats, p.scale);
+      UNROLL for (int j = 0; j < COLUMNS / 8; j++) {
+        float* const own = o + 4 * j + 2 * r;
+        own[0] = own[0] * softmax.carry[r] + theirs[j].x * factor,
+        own[1] = own[1] * softmax.carry[r] + theirs[j].y * factor;
+      }
+    }
+    __syncwarp();
+  }
 
   DEV void shape_scores(float (&s)[BN / 2], float scale, const Piece& piece, const Row (&rows)[2], int block) const {
     const auto site = [&](int i) {
@@ -153,7 +175,7 @@ class Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) decode(const __grid_constant__ Parameters p) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
@@ -168,6 +190,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     Consumer(p, shared).attend();
   } else if (THREADS > 256) {
     grow_registers<184>();
-    LATENT ? Consumer(p, shared).take_second_half() : widen(shared);
+    LATENT ? Consumer(p, shared).take_second_half() : widen_all(shared);
   }
 }

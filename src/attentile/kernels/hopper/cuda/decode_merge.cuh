@@ -72,8 +72,10 @@ DEV void merge_stripe(const Parameters& p, Stripe stripe, const Cut& cut) {
 // Whether any warp of the main kernel found a bad index value. The whole thread block shares the loads, since all
 // blocks read the same few cache lines at once.
 DEV bool any_fault(const Parameters& p) {
-  static_assert(MAX_DECODE_BLOCKS <= HELPER_THREADS);
-  return p.report.mailbox && __syncthreads_or(threadIdx.x < p.blocks ? ((const u32*)p.faulty)[threadIdx.x] : 0);
+  if (!p.report.mailbox) return false;
+  u32 found = 0;
+  _Pragma("unroll 2") for (int i = threadIdx.x; i < p.blocks; i += HELPER_THREADS) found |= ((const u32*)p.faulty)[i];
+  return __syncthreads_or(found);
 }
 
 // NaN must be written after the merged rows. So after a fault one thread block does all the work, in order.

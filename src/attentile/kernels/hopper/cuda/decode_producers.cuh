@@ -12,6 +12,12 @@ struct alignas(16) Cut {
   float unit;  // of its tops
 };
 
+// If PREFIXES: what the pass over shared prefixes has done. Its results have all queries in one entry.
+struct Earlier {
+  const int* skipped;  // each sequence's first blocks
+  Results results;
+};
+
 struct Parameters {
   Strided q, k, v;
   Layout layout;
@@ -20,6 +26,7 @@ struct Parameters {
   int dim;
   u32 table_lines, query_lines;  // of 128 bytes, from their starts, that are worth prefetching
   Results results;
+  Earlier earlier;
   Report report;
   const float* sinks;  // may be null
   Scales k_scales, v_scales;
@@ -36,8 +43,9 @@ static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_B
 
 // Eight threads share a row of keys, 16 bytes each a round, and each thread serves four rows.
 constexpr int ELEMENTS = FP8 ? 16 : 8, K_ROUNDS = ceil_div(D, 8 * ELEMENTS), V_ROUNDS = ceil_div(DV, 8 * ELEMENTS);
-constexpr int THREADS = FP8 || LATENT ? 384 : 256;
-constexpr int Q_STAGES = LATENT ? 1 : 2;
+// With two thread blocks to a multiprocessor there are no registers for a warpgroup that only widens.
+constexpr bool WIDENER = FP8 && BLOCKS == 1, LOADER_WIDENS = FP8 && !WIDENER;
+constexpr int THREADS = WIDENER || LATENT ? 384 : 256;
 static_assert(BN == 64 && !(FP8 && LATENT));
 
 struct Shared {
@@ -55,7 +63,7 @@ struct Shared {
   DEV void init() {
     queue.barriers.init(1, THREADS / 32);
     q_barriers.init(128, 4), kv_barriers.init(FP8 ? 4 : 128, LATENT ? 8 : 4);
-    if (FP8) raw_barriers.init(128, 4);
+    if (WIDENER) raw_barriers.init(128, 4);
   }
 };
 
@@ -142,52 +150,6 @@ DEV void load_block(const Parameters& p, Shared& shared, int stage, const uint4*
   if (!LATENT) copy(1, p.results.out.dim, shared.v[FP8 ? 0 : stage], V_ROUNDS);
 }
 
-// Looks through this warp's share of the index tensors, for `merge`. It runs while the last keys are on their way.
-DEV void look_for_faults(const Parameters& p) {
-  if (!p.report.mailbox) return;
-  const u32 warp = warp_in_group() * gridDim.x + blockIdx.x;
-  bool found = false;
-  for_each_fault(p.layout, p.table, warp, 4 * gridDim.x, [&](int, int) { found = true; });
-  if (lane() == 0) p.faulty[warp] = found;
-}
-
-// The first warp also schedules.
-DEV void load(const Parameters& p, Shared& shared) {
-  Pipe<Q_STAGES> q(shared.q_barriers);
-  Pipe<FP8 ? RAW_STAGES : STAGES> pipe(FP8 ? address(&shared.raw_barriers) : address(&shared.kv_barriers));
-  const Pieces pieces(p.layout, p.division, shared.stretch);
-  const bool schedules = uniform(threadIdx.x < 32);
-  if (schedules) pieces.start();
-  for (Pipe<Ring<Piece>::SLOTS> queue(shared.queue.barriers);; __syncwarp(), queue.release()) {
-    Piece& piece = shared.queue.tiles[queue.stage()];
-    if (schedules) {
-      queue.wait_free();
-      if (lane() == 0) pieces.next(piece);
-      Pipe<Ring<Piece>::SLOTS>(queue).publish();
-    }
-    queue.wait();
-    if (uniform(piece.order) == STOP) break;
-    const int first = uniform(piece.first), end = uniform(piece.end), length = uniform(piece.inner.length);
-    if (first >= end) continue;
-    Locator locator(p, piece, first);
-    if (!LATENT) q.wait_free(), load_queries(p, piece, shared.q[q.stage()]), q.publish_copies();
-    NO_UNROLL for (int block = first; block < end; block++) {
-      const uint4* const own = locator.next();
-      if (LATENT && ((blockIdx.x & p.division.team() - 1) == 0 ||
-                     p.division.key_heads > 1)) {  // with two stages, the block would otherwise be asked for too late
-        UNROLL for (int i = 0; i < 5; i++) prefetch_l2(own + min(lane() / 16 * 40 + 8 * i, p.dim / 8 - 1));
-      }
-      pipe.wait_free();
-      load_block(p, shared, pipe.stage(), own, length - block * BN);
-      pipe.publish_copies();
-      if (LATENT && block == first) q.wait_free(), load_queries(p, piece, shared.q[0]), q.publish_copies();
-    }
-  }
-  if (schedules) p.results.clear_unused(p.layout);
-  look_for_faults(p);
-  wait_for_copies();
-}
-
 template <bool BRAIN, int COLUMNS>
 DEV void widen_block(Matrix<BN, COLUMNS>& to, const uint4 (&raw)[4][K_ROUNDS + V_ROUNDS][128], int first_round) {
   const bool swapped = threadIdx.x & 4;  // these lanes write to the next panel, and so start with the other banks
@@ -207,19 +169,80 @@ DEV void widen_block(Matrix<BN, COLUMNS>& to, const uint4 (&raw)[4][K_ROUNDS + V
   }
 }
 
-// Turns FP8 into 16 bits, which is exact; the scales are applied to the scores and to the output. Keys take the
-// queries' type. Values always become fp16, which is a third of the work, and the weights follow them.
-DEV void widen(Shared& shared) {
+// Turns the block in a raw stage into 16 bits, which is exact; the scales are applied to the scores and to the output.
+// Keys take the queries' type. Values always become fp16, which is a third of the work, and the weights follow them.
+DEV void widen(Shared& shared, Pipe<STAGES>& kv, int stage) {
+  kv.wait_free();
+  widen_block<BF16>(shared.k[kv.stage()], shared.raw[stage], 0);
+  widen_block<false>(shared.v[kv.stage()], shared.raw[stage], K_ROUNDS);
+  kv.publish();
+}
+
+DEV void widen_all(Shared& shared) {
   Pipe<RAW_STAGES> raw(shared.raw_barriers);
   Pipe<STAGES> kv(shared.kv_barriers);
   shared.queue.for_each([&](const Piece& piece) {
     NO_UNROLL for (int left = uniform(piece.end - piece.first); left > 0; left--) {
-      raw.wait(), kv.wait_free();
-      widen_block<BF16>(shared.k[kv.stage()], shared.raw[raw.stage()], 0);
-      widen_block<false>(shared.v[kv.stage()], shared.raw[raw.stage()], K_ROUNDS);
-      kv.publish(), raw.release();
+      raw.wait(), widen(shared, kv, raw.stage()), raw.release();
     }
   });
+}
+
+// Loads a piece's blocks a few ahead of widening them. A thread widens what it loaded, and so waits for no other.
+template <class KeysPipe>
+DEV void load_and_widen(const Parameters& p, Shared& shared, KeysPipe& kv, Locator& locator, int blocks, int rows) {
+  NO_UNROLL for (u32 step = 0; step < blocks + RAW_STAGES - 1; step++) {
+    if (step < blocks) load_block(p, shared, step % RAW_STAGES, locator.next(), rows - step * BN);
+    commit_copies();
+    if (step + 1 >= RAW_STAGES) wait_for_copies_but<RAW_STAGES - 1>(), widen(shared, kv, (step + 1) % RAW_STAGES);
+  }
+}
+
+// Looks through this warp's share of the index tensors, for `merge`. It runs while the last keys are on their way.
+DEV void look_for_faults(const Parameters& p) {
+  if (!p.report.mailbox) return;
+  const u32 warp = warp_in_group() * gridDim.x + blockIdx.x;
+  bool found = false;
+  for_each_fault(p.layout, p.table, warp, 4 * gridDim.x, [&](int, int) { found = true; });
+  if (lane() == 0) p.faulty[warp] = found;
+}
+
+// The first warp also schedules.
+DEV void load(const Parameters& p, Shared& shared) {
+  Pipe<Q_STAGES> q(shared.q_barriers);
+  Pipe<WIDENER ? RAW_STAGES : STAGES> pipe(WIDENER ? address(&shared.raw_barriers) : address(&shared.kv_barriers));
+  const Pieces pieces(p.layout, p.division, p.earlier.skipped, shared.stretch);
+  const bool schedules = uniform(threadIdx.x < 32);
+  if (schedules) pieces.start();
+  for (Pipe<Ring<Piece>::SLOTS> queue(shared.queue.barriers);; __syncwarp(), queue.release()) {
+    Piece& piece = shared.queue.tiles[queue.stage()];
+    if (schedules) {
+      queue.wait_free();
+      if (lane() == 0) pieces.next(piece);
+      Pipe<Ring<Piece>::SLOTS>(queue).publish();
+    }
+    queue.wait();
+    if (uniform(piece.order) == STOP) break;
+    const int first = uniform(piece.first), end = uniform(piece.end), length = uniform(piece.inner.length);
+    if (first >= end) continue;
+    Locator locator(p, piece, first);
+    if (!LATENT) q.wait_free(), load_queries(p, piece, shared.q[q.stage()]), q.publish_copies();
+    if constexpr (LOADER_WIDENS) load_and_widen(p, shared, pipe, locator, end - first, length - first * BN);
+    NO_UNROLL for (int block = first; block < end && !LOADER_WIDENS; block++) {
+      const uint4* const own = locator.next();
+      if (LATENT && ((blockIdx.x & p.division.team() - 1) == 0 ||
+                     p.division.key_heads > 1)) {  // with two stages, the block would otherwise be asked for too late
+        UNROLL for (int i = 0; i < 5; i++) prefetch_l2(own + min(lane() / 16 * 40 + 8 * i, p.dim / 8 - 1));
+      }
+      pipe.wait_free();
+      load_block(p, shared, pipe.stage(), own, length - block * BN);
+      pipe.publish_copies();
+      if (LATENT && block == first) q.wait_free(), load_queries(p, piece, shared.q[0]), q.publish_copies();
+    }
+  }
+  if (schedules) p.results.clear_unused(p.layout);
+  look_for_faults(p);
+  wait_for_copies();
 }
 
 // The page table and the queries are needed only once the lengths are read, so an idle warpgroup asks for them now.

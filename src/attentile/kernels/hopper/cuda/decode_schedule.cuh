@@ -36,8 +36,8 @@ struct Stretch {
 // Run by a whole warp.
 class Pieces {
  public:
-  DEV Pieces(const Layout& layout, const Division& division, Stretch& stretch)
-      : layout(layout), division(division), stretch(stretch) {}
+  DEV Pieces(const Layout& layout, const Division& division, const int* skipped, Stretch& stretch)
+      : layout(layout), division(division), skipped(skipped), stretch(stretch) {}
 
   DEV void start() const {
     u64 total = 0;
@@ -88,6 +88,7 @@ class Pieces {
  private:
   const Layout& layout;
   const Division& division;
+  const int* const skipped;
   Stretch& stretch;
 
   DEV u32 team() const { return blockIdx.x >> division.team_bits; }
@@ -96,6 +97,7 @@ class Pieces {
   DEV int measure(Tile& tile) const {
     tile.row = 0;
     tile.describe(layout);
+    if (PREFIXES) tile.first = min(tile.first + skipped[tile.sequence], tile.end);
     return tile.outer.length <= division.few ? ceil_div(tile.outer.length * layout.group, 64) : 0;
   }
 

@@ -64,7 +64,7 @@ DEV void schedule(const Parameters& p, Shared& shared) {
       if (lane() == 0) tile.redone = tile.failed, tile.failed = 0, tile.order = REDO;
     } else if (slots_to_drain < 0 && !scheduler.next(tile)) {
       slots_to_drain = FREEZE ? Queue::SLOTS : 0;
-      if (!MERGES) p.results.clear_unused(p.layout);
+      if (!MERGES && p.report.mailbox) p.results.clear_unused(p.layout);
     } else if (CUT && slots_to_drain < 0 && lane() == 0) {
       tile.head *= FAN, tile.keep_stretch(cut_of(tile), cuts_of(tile), p.map);
       if (p.cuts.most > 1) p.cutting.counts[tile.sequence] = cuts_of(tile);

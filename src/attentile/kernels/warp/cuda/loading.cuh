@@ -15,7 +15,7 @@ DEV void end_copy_group() {
 }
 template <bool LAST_GROUP_TOO = true>
 DEV void await_copies() {
-  if constexpr (!TURING) LAST_GROUP_TOO ? wait_for_copies() : wait_for_all_but_last_copies();
+  if constexpr (!TURING) LAST_GROUP_TOO ? wait_for_copies() : wait_for_copies_but<1>();
 }
 
 // Widened FP8 values come out this many times too small, which is exact even for the least of them.

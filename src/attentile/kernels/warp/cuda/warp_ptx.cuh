@@ -31,11 +31,6 @@ DEV void store_pair(u32 to, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(x), "f"(y) : "memory");
 }
 
-// Asynchronous copies, in groups
-
-DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-DEV void wait_for_all_but_last_copies() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
-
 // Tensor cores. Each adds a (16 x depth) by (depth x 8) product to `c`. The depth is 32 bytes.
 
 DEV void mma_16_bits(float* c, const u32* a, const u32* b) {
