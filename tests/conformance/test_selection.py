@@ -8,7 +8,7 @@ import paged_harness
 import pytest
 import torch
 import variant_oracle
-from harness import CPU, CPU_BF16, CPU_FP16, TILED, TILED_CUDA, Target, assert_identical, capture, on
+from harness import CPU, CPU_BF16, CPU_FP16, TILED, TILED_CUDA, WARP, WARP_FP32, Target, assert_identical, capture, on
 from selections import draw_lists, poison, spell_out
 from variant_oracle import normal
 
@@ -17,8 +17,8 @@ from attentile.front.backends.tiled import gathering
 
 TILED_GPU_BF16 = Target("tiled", "cuda", torch.bfloat16)
 # Each build of a CPU kernel takes seconds, so 16 bits get the cases without functions.
-everywhere = on(CPU, TILED, TILED_CUDA)
-in_every_type = on(CPU, CPU_BF16, TILED, TILED_CUDA, TILED_GPU_BF16)
+everywhere = on(CPU, TILED, TILED_CUDA, WARP_FP32)
+in_every_type = on(CPU, CPU_BF16, TILED, TILED_CUDA, TILED_GPU_BF16, WARP)
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +140,8 @@ def check_paged(target, seed, fp8=False, functions=False):
     draw = random.Random(seed)
     fields, same = sizes(draw), draw.choice((None, 1, 3))
     band = {name: fields.pop(name) for name in ("causal", "window")}
+    if target.backend == "warp":  # which reads pages 16 bytes at a time
+        fields |= {name: fields[name] + -fields[name] % 16 for name in ("dim", "dim_v")}
     queries, keys = (
         [same or draw.choice((1, 2, 20)) for _ in range(3)],
         [draw.choice((0, 21, 64, 170)) for _ in range(3)],
@@ -177,7 +179,7 @@ def test_functions_get_positions_in_pages(target):
         check_paged(target, seed, functions=True)
 
 
-@on(CPU_BF16, TILED, TILED_GPU_BF16)
+@on(CPU_BF16, TILED, TILED_GPU_BF16, WARP)
 def test_fp8_pages(target):
     for seed in range(6):
         check_paged(target, seed, fp8=True)
@@ -200,6 +202,8 @@ def test_latent_heads_and_short_lists_over_many_keys(target):
     case = target.dense(3, 9000, batch=1, heads=128, kv_heads=1, dim=8, causal=True)
     indices = target.index([[[[8997, 0, 4096, 4095, 63], [8999, 8998, 64, 8191, 8192], [8999, -1, 8999, 5000, 1]]]])
     check(target, case, Selection(indices), spell_out(indices, 128, 3, 9000))
+    if target.backend == "warp":  # which stops at head dim 256
+        return
     case = target.dense(3, 70, batch=1, heads=128, kv_heads=1, dim=576, dim_v=512)
     check(target, case, Selection(indices % 70), spell_out(indices % 70, 128, 3, 70))
 
@@ -266,7 +270,7 @@ def test_a_function_is_checked_only_at_the_keys_chosen(target, monkeypatch):
         target.run(case, mask=Selection(indices) & (lambda b, h, i, j: short[j]))
 
 
-@on(TILED_CUDA)
+@on(TILED_CUDA, WARP)
 def test_a_gpu_never_waits_and_reports_a_bad_value_later(target, faults_wait):
     case = target.packed([30, 50], [70, 40], causal=True)
     selection = Selection(target.index([[[39, 0, -1]] * 80] * 2))

@@ -164,12 +164,13 @@ def test_what_cannot_honour_it_says_so(monkeypatch):
     call = Call(x, x, x, 1.0, selection=Array.new("int32", 1, 1, 50, 4), query_block=2)
     for backend in (hopper, triton, warp):  # as if there were such a GPU
         monkeypatch.setattr(backend, "declines", lambda call, device: None)
-    monkeypatch.setattr(warp, "leads", lambda call, device: True)
-    name, reason = dispatch.choose(call, torch.device("cuda"), None)
-    assert name == "tiled" and "'hopper' back end declined: it has no support for a Selection;" in reason
+    monkeypatch.setattr(warp, "leads", lambda call, device: False)
     with FakeTensorMode():
         q, indices = torch.empty(1, 4, 2, 64, device="cuda"), torch.empty(1, 1, 4, 2, dtype=torch.int32, device="cuda")
-        assert attentile.which_backend(q, q, q, mask=Selection(indices)) == "tiled"
+        assert attentile.which_backend(q, q, q, mask=Selection(indices)) == "warp"
+    monkeypatch.setattr(warp, "declines", lambda call, device: "its heads are too wide")
+    name, reason = dispatch.choose(call, torch.device("cuda"), None)
+    assert name == "tiled" and "'hopper' back end declined: it has no support for a Selection;" in reason
     with pytest.raises(NotImplementedError, match="no ONNX form for attention with a Selection"):
         onnx_export.attend(problem_of(operands(), Selection(some_lists())))
 

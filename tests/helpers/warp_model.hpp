@@ -246,6 +246,7 @@ template <class T>
 void pin(T&) {}
 inline u32 unhoisted(u32 x) { return x; }
 inline void wait_for_last_kernel() {}
+inline void add_pair(float2* to, float2 x) { to->x += x.x, to->y += x.y; }
 inline void prefetch_l2(const void*) {}
 
 inline u32 shared_start() { return 0; }

@@ -12,6 +12,7 @@ import pytest
 
 from attentile.core.binding import Template
 from attentile.front import faults
+from attentile.front.backends import warp as backend
 from attentile.front.problem import array_of
 from attentile.front.running import Runner
 from attentile.jit import cxx
@@ -36,7 +37,8 @@ def prepare(monkeypatch, capability) -> None:
         arrays = map(array_of, (marks, out, lse))
         _runner(plan_spoiling(*arrays, None if stats is None else array_of(stats)), out.device, code)(tensors)
 
-    changes = {"declines": lambda call, device: warp.declines(call, card), "prepare": plan, "spoil_rows": spoil_rows}
+    monkeypatch.setattr(backend, "_planned", plan)
+    changes = {"declines": lambda call, device: warp.declines(call, card), "spoil_rows": spoil_rows}
     harness.replace_backend(monkeypatch, "warp", **changes)
 
 

@@ -171,6 +171,9 @@ def backward(
         run = functools.partial(_run, way.name)
         problem.stats = softmax_stats.refined(run, problem, problem.stats, same_keys=False).contiguous()
     ordered = getattr(BACKENDS[way.name], "ORDERED_GRADIENTS", False)
+    if problem.deterministic and problem.selection is not None and way.name in _ON_GPU:  # whose dK and dV take atomics
+        problem.stats = softmax_stats.recomputed(tiled.forward, problem)[1]
+        return tuple(_in_sight(Route(way.call, "tiled", tiled.backward, None), problem))
     if not (problem.deterministic and variant and not ordered and ordered_sums.collide(way.call)):
         results = tuple(_in_sight(way, problem))
         if watch.seen is not None:

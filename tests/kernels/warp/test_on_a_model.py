@@ -1,12 +1,16 @@
 """The kernels on a model of a GPU, which CI can run. Each case takes another way through them."""
 
+import random
+
 import pytest
 import torch
 import variant_oracle
 from harness import BF16, FP16, FP32, Target, assert_identical, forward_only, on
 from paged_harness import paged
+from selections import draw_lists, poison, spell_out
 from variant_oracle import normal
 
+import attentile
 from attentile.front.backends import tiled
 
 pytestmark = pytest.mark.slow
@@ -57,3 +61,16 @@ def test_queries_that_wait_in_registers(target):
 def test_decoding_from_fp8_pages(target):
     call = paged(target, 1, [900, 0, 17], heads=2, kv_heads=1, dim=32, fp8=True)
     call.check(k_scale=torch.tensor(0.5), v_scale=torch.tensor(3.0), sinks=normal(target, 2))
+
+
+@on(A100)
+def test_a_selection_whose_lists_end_inside_tiles(target):
+    case, draw = target.dense(50, 150, batch=1, heads=4, kv_heads=2, dim=16, causal=True), random.Random(0)
+    indices = draw_lists(draw, 2, [30] * 3, 20)[None]
+    kept = spell_out(indices, 4, 50, 150, query_block=20, key_block=5)
+    selection, nan = attentile.Selection(indices, query_block=20, key_block=5), poison(kept, case.k)
+
+    def call(q, k, v):
+        return target.call(case, q, k + nan, v + nan, mask=selection)
+
+    variant_oracle.check(target, case, {}, expected={"mask": lambda b, h, i, j: kept[b, h, i, j]}, call=call)

@@ -41,9 +41,14 @@ def functions(call, card):
 @cards
 def test_every_call_gets_a_plan_that_fits(card):
     capped = {"variant": variant(1, False, softcap=30.0), "dropout_p": 0.1, "seed": Array.new("int64", 1)}
+    listed = {"selection": Array.new("int32", 1, 8, 1, 4), "query_block": 9999, "key_block": 16}
     sizes = [(1, 5000), (7, 7), (60, 60), (64, 9000), (256, 256), (3000, 40), (3000, 3000)]
     for dtype, dim, (queries, keys), backward, fields in itertools.product(
-        ("float16", "float32")[: 1 if card.turing else 2], (8, 64, 96, 128, 256), sizes, (False, True), ({}, capped)
+        ("float16", "float32")[: 1 if card.turing else 2],
+        (8, 64, 96, 128, 256),
+        sizes,
+        (False, True),
+        ({}, capped, listed),
     ):
         given = call(queries, keys, dim=dim, dtype=dtype, group=2, backward=backward, **fields)
         assert warp.declines(given, card) is None

@@ -1,22 +1,26 @@
 """The back end for short sequences, float32, and NVIDIA cards other than Hopper. See docs/warp.md."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from attentile.core.call import Call
+from attentile.core.call import SELECTION, Call
 from attentile.core.plan import Plan
-from attentile.front import launching
+from attentile.front import launching, lists
 from attentile.front.launching import describe as describe
 from attentile.front.launching import spoil_rows as spoil_rows
+from attentile.front.problem import Problem
 from attentile.front.running import Planned, Runner
 from attentile.jit import nvrtc
 from attentile.kernels import warp
-from attentile.kernels.warp import SUPPORTS as SUPPORTS
 from attentile.kernels.warp import unit as unit
+
+SUPPORTS = warp.SUPPORTS | SELECTION
 
 
 def declines(call: Call, device: torch.device) -> str | None:
@@ -29,7 +33,19 @@ def leads(call: Call, device: torch.device) -> bool:
     return declines(call, device) is None and warp.leads(call, card(device))
 
 
-def prepare(call: Call, device: torch.device) -> Planned:
+def prepare(call: Call, device: torch.device) -> Callable[[Problem], Sequence[Tensor]]:
+    if call.selection is None:
+        return _planned(call, device)
+    planned = functools.cache(_planned)
+
+    def run(problem: Problem) -> Sequence[Tensor]:
+        problem = dataclasses.replace(problem, selection=lists.prepared(problem, lists.places(problem)))
+        return planned(problem.describe(), device)(problem)
+
+    return run
+
+
+def _planned(call: Call, device: torch.device) -> Planned:
     def planned(tf32: bool) -> Planned:
         def plan(multiprocessors: int) -> Plan:
             return warp.plan(call, card(device)._replace(multiprocessors=multiprocessors), tf32)

@@ -3,10 +3,11 @@
 See docs/warp.md.
 """
 
+from attentile.core.band import OPEN
 from attentile.core.call import BASICS, Call
 from attentile.core.plan import Plan
 from attentile.kernels.cuda.job import byte_strides, mean_lengths, too_large, unit
-from attentile.kernels.warp import backward, forward, specs, tiles
+from attentile.kernels.warp import backward, forward, listed, specs, tiles
 from attentile.kernels.warp.cards import CAPABILITIES, Card
 from attentile.kernels.warp.job import Job
 from attentile.kernels.warp.tiles import is_short
@@ -32,12 +33,12 @@ def declines(call: Call, card: Card) -> str | None:
         return f"it needs head dims from 1 to {specs.MAX_HEAD_DIM}, and got {q.shape[3]} and {v.shape[3]}"
     if call.page_table is not None and any(x.shape[3] * x.itemsize % 16 or not byte_strides(x) for x in (k, v)):
         return "it needs pages whose rows are contiguous multiples of 16 bytes"
-    return too_large(call)
+    return listed.declines(call) or too_large(call)
 
 
 def leads(call: Call, card: Card) -> bool:
     """Whether to ask these kernels before any other back end. Only cards with newer products have faster ones."""
-    if card.capability[0] not in (9, 10, 11) or call.q.dtype == "float32":
+    if card.capability[0] not in (9, 10, 11) or call.q.dtype == "float32" or call.selection is not None:
         return True
     queries, keys = mean_lengths(call)
     if call.page_table is not None or call.totals or not is_short(queries, keys, call.keys.offsets is not None):
@@ -49,7 +50,7 @@ def leads(call: Call, card: Card) -> bool:
         if call.d_out is not None:
             return tiles.backward(Job(call, card, False)).sums
         width, plain = max(call.q.shape[3], call.v.shape[3]), call.variant is None and not call.dropout_p
-        if 48 < width <= 64 and _fill_one_tile(queries, keys):
+        if 48 < width <= 64 and call.band == OPEN and _fill_one_tile(queries, keys):
             return False
         return plain and any(width <= widest and keys <= most for widest, most in _HOPPER_LEAD.items())
     # Triton's statistics have another unit for other scales, and the parts of a ring must agree.
@@ -72,6 +73,11 @@ def stand_in(queries: int, keys: int, plain: bool) -> int:
 
 
 def plan(call: Call, card: Card, tf32: bool = False) -> Plan:
-    """Of a forward or, if the call has `d_out`, a backward. With `tf32`, float32 products keep only 11 bits."""
+    """Of a forward or, if the call has `d_out`, a backward. With `tf32`, float32 products keep only 11 bits.
+
+    A Selection's lists must be prepared, as by front/lists.py, so it is for a front to say that it supports them.
+    """
     job = Job(call, card, tf32)
-    return forward.plan(job) if call.d_out is None else backward.plan(job)
+    if call.d_out is None:
+        return forward.plan(job)
+    return backward.plan(job) if call.selection is None else listed.plan_backward(job)

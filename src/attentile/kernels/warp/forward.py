@@ -5,7 +5,7 @@ from attentile.kernels.cuda import cuts as cut_scratch
 from attentile.kernels.cuda.job import Grid, ceil_div, mean_lengths
 from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
-from attentile.kernels.warp import tiles
+from attentile.kernels.warp import listed, tiles
 from attentile.kernels.warp.job import Job, divisor
 from attentile.kernels.warp.specs import ForwardSpec
 
@@ -16,17 +16,25 @@ def plan(job: Job) -> Plan:
     call = job.call
     (_, rows, heads, _), choice = call.q.shape, tiles.forward(job)
     spec = choice.spec
-    fan = max(x for x in range(1, choice.rows + 1) if call.group % x == 0) if spec.few else 1
-    height, tile_heads = choice.rows // fan, heads // fan
+    if spec.listed:
+        tiling = listed.tiling(job, choice.rows)
+        fan, height, _ = tiling
+    else:
+        fan = max(x for x in range(1, choice.rows + 1) if call.group % x == 0) if spec.few else 1
+        height = choice.rows // fan
+    tile_heads = heads // fan
     resident = job.multiprocessors * tiles.resident_blocks(spec, job.card, choice.shared_bytes)
     cuts = _cuts(job, spec, call.batch * ceil_div(mean_lengths(call)[0] or 1, height) * tile_heads, resident)
-    numbering, blocks = job.number(call.queries, rows, height, tile_heads * cuts, tiles.section(call, resident))
+    if spec.listed:
+        numbering, blocks = listed.number(job, tiling, tile_heads * cuts)
+    else:
+        numbering, blocks = job.number(call.queries, rows, height, tile_heads * cuts, tiles.section(call, resident))
     merged, merged_rows = job.number(call.queries, rows, 1, heads)
 
     out, lse, stats = job.new_results()
     assert out is not None and lse is not None
     (q, scale), k, v = job.scaled_queries(), job.strided(job.k), job.strided(job.v)
-    stretch = job.stretch(tiles.alike(call.key_rows), k, v) if spec.few else None
+    stretch = job.stretch(tiles.alike(call.key_rows), k, v) if spec.few and not spec.listed else None
     tile_map = TileMap(job, spec)
     arguments = job.pack(
         spec,
@@ -34,7 +42,8 @@ def plan(job: Job) -> Plan:
             **job.common(stretch and Size(0, call.key_rows)),
             **{"q": job.strided(q), "k": k, "v": v, "scale": scale, "map": tile_map.value},
             **{"tiles": numbering, "sharers": divisor(call.group // fan)},
-            **{"fan": divisor(fan), "tile_heads": divisor(tile_heads), "height": height, "held_keys": choice.held_keys},
+            **{"packing": {"fan": divisor(fan), "height": height}, "tile_heads": divisor(tile_heads)},
+            **{"held_keys": choice.held_keys, "lists": listed.lists(job, tiling) if spec.listed else None},
             **{"cuts": cut_scratch.value(job, cuts), "rows": merged},
             **{"table": job.page_table(), "page_slots": divisor(call.k.shape[1]) if spec.paged else None},
             **{"k_scales": job.scales("k_scale"), "v_scales": job.scales("v_scale")},
@@ -58,4 +67,6 @@ def _cuts(job: Job, spec: ForwardSpec, count: int, resident: int) -> int:
     # Lengths that only the device knows may differ widely, and then the longest sequence sets the time.
     wanted = resident // count if call.keys.whole else max(resident // count, 16 * resident // (count + resident))
     keys = min(tiles.alike(call.key_rows).stop, call.band.width + 1)
+    if call.selection is not None:
+        keys = min(keys, call.selection.shape[3] * call.key_block)
     return max(min(wanted, keys // _LEAST_CUT, cut_scratch.room(job)), 1)

@@ -20,6 +20,7 @@ class Spec(CudaSpec):
     warpgroups: bool = False  # Hopper's products, of four warps together
     warps: int  # to a thread block, or in a backward, to each of its two roles
     stack: int  # warp tiles to a warp
+    listed: bool = False  # the keys are those of a Selection's lists
     blocks: int = 1  # that must fit a multiprocessor's registers
 
     family = "warp"
@@ -67,7 +68,7 @@ class ForwardSpec(Spec):
         return self.bytes_for(self.outer_rows, self.bn)
 
     def bytes_for(self, queries: int, keys: int) -> int:
-        return (queries + keys) * self.pitch(self.d) + keys * self.pitch(self.dv)
+        return (queries + keys) * self.pitch(self.d) + keys * (self.pitch(self.dv) + 8 * self.listed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +142,24 @@ class BackwardSpec(Spec):
     def constants(self) -> dict[str, int]:
         own = dict(zip(("dq_stack", "dq_columns"), self.dq_piece(), strict=True))
         return super().constants() | own | {"hands_products": self.hands_products}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedBackwardSpec(Spec):
+    stack: int = 1
+    listed: bool = True
+    mapped: bool = False
+
+    kernel = "listed_backward"
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        rows, pitches = self.outer_rows, self.pitch(self.d) + self.pitch(self.dv)
+        return (rows + self.bn) * pitches + 2 * rows * self.pitch(self.bn) + 8 * self.bn
 
 
 def kernel_dim(dim: int) -> int:

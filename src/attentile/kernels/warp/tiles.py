@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from attentile.core.call import Call
 from attentile.kernels.cuda.job import ceil_div, mean_lengths
+from attentile.kernels.warp import listed
 from attentile.kernels.warp.cards import Card
 from attentile.kernels.warp.job import Job
 from attentile.kernels.warp.specs import BackwardSpec, ForwardSpec, ShortSpec, Spec
@@ -49,16 +50,19 @@ def _is_decoding(queries: int, keys: int) -> bool:
 def forward(job: Job) -> Forward:
     call, card = job.call, job.card
     queries, keys = mean_lengths(call)
-    few = _has_few_tiles(job)
+    few = call.selection is not None or _has_few_tiles(job)
     if not few and is_short(queries, keys, call.keys.offsets is not None) and (short := _short_forward(job)):
         return short
     tiles = _forward_tiles(job)
     # With `deterministic`, a paged sequence must get the same tiles in any batch.
-    if few and queries * call.group <= 16 and call.queries.offsets is None and not call.deterministic:
+    if call.selection is not None:
+        tiles = [(x, 1, 64 if x > 1 and job.width <= 128 and not job.fp32 else 32) for x in listed.warps(job)[:1]]
+    elif few and queries * call.group <= 16 and call.queries.offsets is None and not call.deterministic:
         tiles = [(1, 1, 16 if job.fp32 or job.width > 128 else 32)]
     elif (few and (queries * call.group < 256 or call.deterministic)) or (not few and keys <= SHORT_KEYS):
         tiles = [x for x in tiles if x[:2] == (4, 1)]
     paging: dict[str, Any] = {"paged": call.page_table is not None, "fp8": call.k.itemsize == 1}
+    paging["listed"] = call.selection is not None
 
     def spec_of(warps: int, stack: int, bn: int) -> ForwardSpec:
         grain = 16 if job.fp32 or (keys <= SHORT_KEYS and not few) else min(bn, 64)

@@ -19,7 +19,9 @@ class KeyRole {
       float ds[STACK][BM / 2];
       set_product<BM>(ds, rows_of(Shared::v(), warp_key()), stage.d_out);
       sync_roles();
-      UNROLL for (int m = 0; m < STACK; m++) differentiate(ds[m], m, step, stage), share(ds[m], m);
+      UNROLL for (int m = 0; m < STACK; m++) {
+        differentiate(ds[m], m, step, stage), store_accumulator(Shared::ds(), ds[m], warp_key(), 16 * m);
+      }
       add_product<BM>(dk, registers_of(ds), stage.q);
 
       sync_roles();
@@ -90,15 +92,5 @@ class KeyRole {
     };
     for_each_score<BM / 2>(through_hook, dp, weights, products);
     if (!SUMS) p.hooks.add_sums(step.site(tile, m, 0), uniform_sums);
-  }
-
-  // Writes dS where every warp can read it.
-  DEV static void share(const float (&ds)[BM / 2], int m) {
-    const int row = warp_key() + lane() / 4, byte = lane() % 4 * 2 * ITEM_BYTES;
-    const auto own = Shared::ds().cursor(row, byte / 16, byte % 16);
-    UNROLL for (int i = 0; i < BM / 2; i += 2) {
-      const u32 to = own.moved(16 * m + 8 * half(i), i / 4 * ITEM_BYTES / 2);
-      FP32 ? store_pair(to, ds[i], ds[i + 1]) : store_word(to, pack(ds[i], ds[i + 1]));
-    }
   }
 };

@@ -49,16 +49,6 @@ static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_B
 // Whether a sequence's keys are one tile, which then visits every query and writes dQ itself.
 DEV bool is_one_tile(int keys) { return WHOLE || (!TILE_MAP && keys <= BN); }
 
-DEV float dot(uint4 a, uint4 b) {
-  const auto of_words = [](u32 x, u32 y) {
-    if constexpr (FP32)
-      return __uint_as_float(x) * __uint_as_float(y);
-    else
-      return unpack(x).x * unpack(y).x + unpack(x).y * unpack(y).y;
-  };
-  return (of_words(a.x, b.x) + of_words(a.y, b.y)) + (of_words(a.z, b.z) + of_words(a.w, b.w));
-}
-
 // Calls `visit(place, terms)` for each of ROWS queries from `first` on, in one of THREADS threads. The terms are three
 // floats: its top, its log-sum in base 2, and delta, which is rowsum(out * d_out) - d_lse.
 template <int ROWS, int THREADS, class Visit>

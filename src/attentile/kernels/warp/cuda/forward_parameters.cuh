@@ -2,18 +2,19 @@
 #pragma once
 #include "checks.cuh"
 #include "cuts.cuh"
-#include "numbering.cuh"
+#include "lists.cuh"
+#include "packed_rows.cuh"
 
 struct Parameters {
   Strided q, k, v;
   Layout layout;
   Numbering tiles;
   Divisor sharers;  // how many of the tiles' heads have the same key head
-  // If FEW, a tile's rows are `height` queries of `fan` heads each, and `cuts.most` tiles divide its keys.
-  Divisor fan, tile_heads;
-  int height;
-  int held_keys;  // by the short kernel. A multiple of BN, unless no sequence has more.
-  Cuts cuts;
+  Packing packing;  // unless FEW, only its height counts
+  Divisor tile_heads;
+  Lists lists;
+  int held_keys;   // by the short kernel. A multiple of BN, unless no sequence has more.
+  Cuts cuts;       // if FEW, `cuts.most` tiles divide the same keys
   Numbering rows;  // of `merge`
   PageTable table;
   Divisor page_slots;

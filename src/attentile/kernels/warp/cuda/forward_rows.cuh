@@ -26,36 +26,37 @@ class Rows {
 
   DEV Rows(const Parameters& p, const Tile& tile) : first(uniform(threadIdx.x / 32) * WARP_ROWS), p(p), tile(tile) {}
 
-  // What a row of the tile stands for. One that is left over gets a query past the end.
-  DEV int query(int row) const {
-    if (!FEW) return tile.row + row;
-    return row < p.height * p.fan.value ? tile.row + p.fan.quotient(row) : tile.outer.length;
-  }
-  DEV int head(int row) const { return FEW ? tile.head * p.fan.value + p.fan.take(row) : tile.head; }
+  DEV int query(int row) const { return FEW ? p.packing.query(tile, row) : tile.row + row; }
+  DEV int head(int row) const { return FEW ? p.packing.head(tile, row) : tile.head; }
 
   DEV bool any() const { return query(first) < tile.outer.length; }
 
   // How many columns of the block at `column` the warp has to compute. The band denies it the rest. The warps of a
   // warpgroup compute the same ones.
   DEV int columns_kept(int column) const {
+    if (LISTED) return any() ? BN : 0;
     const int start = WARPGROUPS ? first / 64 * 64 : first, last = last_query(WARPGROUPS ? start + 48 : first);
     const int stop = min(last + tile.upper + 1, tile.inner.length);
     return query(start) >= tile.outer.length || column + BN <= query(start) + tile.lower ? 0 : stop - column;
   }
 
   // Turns the first N columns of a block's products into weights, and rescales the output if the shift moves.
+  // `column` is the block's first key, or if LISTED, the address of its table.
   template <int N, int C>
   DEV void weigh(float (&products)[STACK][C], int column, bool partial, bool has_output = true) {
     const auto s = [&](int m) -> float (&)[N / 2] { return (float (&)[N / 2]) products[m]; };
+    const auto key = [&](int place) { return LISTED ? max(listed_key(column, place), 0) : column + place; };
     UNROLL for (int m = 0; m < STACK; m++) {
       UNROLL for (int i = 0; i < N / 2 && FP8; i++) s(m)[i] *= factor_of(p.k_scales);
       const auto site = [&](int i) {
-        return tile.origin.site(head(own(m, half(i))), query(own(m, half(i))), column + own_column(i));
+        return tile.origin.site(head(own(m, half(i))), query(own(m, half(i))), key(own_column(i)));
       };
       if (SCORE_HOOK) for_each_score<N / 2>([&](int i, float& x) { x = p.hooks.score(site(i), x, p.scale); }, s(m));
       MaskBits<N / 2>(partial, p.hooks, site).apply(s(m));
     }
-    if (!keeps_all(tile, query(first), last_query(first), column, N)) {
+    if (LISTED) {
+      mask_listed(s(0), tile, {query(own(0, 0)), query(own(0, 1))}, column);
+    } else if (!keeps_all(tile, query(first), last_query(first), column, N)) {
       UNROLL for (int m = 0; m < STACK; m++) mask_edges(s(m), tile, {query(own(m, 0)), query(own(m, 1))}, column);
     }
 
@@ -71,7 +72,7 @@ class Rows {
       softmax[m].exponentiate(s(m), scale, base[m]);
       DropoutKeys<N> dropout(
           p.dropout, [&](i64 seed, int r) { return query_key(seed, tile.origin, head(own(m, r)), query(own(m, r))); },
-          [&](i64 seed, int place) { return key_key(seed, tile.origin, column + place); });
+          [&](i64 seed, int place) { return key_key(seed, tile.origin, key(place)); });
       UNROLL for (int i = 0; i < N / 2; i++) s(m)[i] = dropout.keeps(i) ? s(m)[i] : 0.f;
     }
   }
@@ -110,7 +111,8 @@ class Rows {
 // Finds this block's tile, if it has one, and clears its share of the rows that no sequence uses.
 DEV bool start_tile(const Parameters& p, Tile& tile, int height) {
   if (ARRAYS && uniform(threadIdx.x < 32)) p.results.clear_unused(p.layout);
-  if (!p.tiles.find(tile, blockIdx.x, p.layout.queries, p.layout.batch, height)) return false;
+  if (!p.tiles.find(tile, blockIdx.x, p.layout.queries, p.layout.batch, LISTED ? 1 : height)) return false;
+  if (LISTED) return true;  // its List describes it
   tile.describe(p.layout, height);
   return tile.row < tile.outer.length;
 }

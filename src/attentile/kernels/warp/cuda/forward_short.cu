@@ -24,8 +24,8 @@ DEV void step(Rows& rows, Matrix<D> q, Matrix<D> k, Matrix<DV> v, int column, bo
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) forward_short(const __grid_constant__ Parameters p) {
   Tile tile;
-  if (!start_tile(p, tile, p.height)) return;
-  const Matrix<D> q{shared_start()}, k{q.start + p.height * q.PITCH};
+  if (!start_tile(p, tile, p.packing.height)) return;
+  const Matrix<D> q{shared_start()}, k{q.start + p.packing.height * q.PITCH};
   const Matrix<DV> v{k.start + p.held_keys * k.PITCH};
   const Span queries = tile.outer, keys = tile.inner;
   const int key_head = p.sharers.quotient(tile.head), start = tile.first * BN, stop = min(tile.end * BN, keys.length);
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) forward_short(c
 
   NO_UNROLL for (int first = start; first < stop; first += p.held_keys) {
     if (first == start) {
-      const int count = min(queries.length - tile.row, p.height);
+      const int count = min(queries.length - tile.row, p.packing.height);
       load_rows<DIM, WARP_ROWS>(q, p.q.at(queries.entry, queries.start + tile.row, tile.head), p.q.strides[1], count);
     } else {
       __syncthreads();

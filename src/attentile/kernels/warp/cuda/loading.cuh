@@ -79,7 +79,8 @@ class Loader {
     }
   }
 
-  // From wherever `locate(row)` says, in FP8 if WIDENS. All loads of one kind are issued before any is waited for.
+  // From wherever `locate(row)` says, in FP8 if WIDENS. If LISTED, null gives zeros. All loads of one kind are issued
+  // before any is waited for.
   template <bool WIDENS = false, class Locate>
   DEV void gather(Locate locate) const {
     const uint4* from[PASSES];
@@ -87,6 +88,7 @@ class Loader {
     UNROLL for (int pass = 0; pass < PASSES; pass++) from[pass] = locate(min(row + pass * STEP, count - 1));
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       in_pass(pass, [&](u32 at, int offset, bool read) {
+        read &= !LISTED || from[pass];
         if (!WIDENS) return copy_vector(at, from[pass] + vector + offset, read);
         const u32* const words = (const u32*)from[pass] + (vector + offset) * (FP32 ? 1 : 2);
         bytes[pass][offset / LANES] = !read ? uint2{} : FP32 ? uint2{__ldg(words)} : __ldg((const uint2*)words);

@@ -36,6 +36,28 @@ struct Matrix {
   }
 };
 
+// Writes a warp's accumulator to the 16 rows from `first + further` on. `further` is a constant.
+template <int COLUMNS>
+DEV void store_accumulator(Matrix<COLUMNS> to, const float (&x)[COLUMNS / 2], int first, int further = 0) {
+  const int byte = lane() % 4 * 2 * ITEM_BYTES;
+  const auto own = to.cursor(first + lane() / 4, byte / 16, byte % 16);
+  UNROLL for (int i = 0; i < COLUMNS / 2; i += 2) {
+    const u32 at = own.moved(further + 8 * half(i), i / 4 * ITEM_BYTES / 2);
+    FP32 ? store_pair(at, x[i], x[i + 1]) : store_word(at, pack(x[i], x[i + 1]));
+  }
+}
+
+// Of two vectors.
+DEV float dot(uint4 a, uint4 b) {
+  const auto of_words = [](u32 x, u32 y) {
+    if constexpr (FP32)
+      return __uint_as_float(x) * __uint_as_float(y);
+    else
+      return unpack(x).x * unpack(y).x + unpack(x).y * unpack(y).y;
+  };
+  return (of_words(a.x, b.x) + of_words(a.y, b.y)) + (of_words(a.z, b.z) + of_words(a.w, b.w));
+}
+
 // The same target, for a compiler that knows its width.
 template <int WIDTH>
 DEV Target of_width(Target target) {

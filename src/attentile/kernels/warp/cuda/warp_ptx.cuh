@@ -31,6 +31,16 @@ DEV void store_pair(u32 to, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(x), "f"(y) : "memory");
 }
 
+// Global memory
+
+DEV void add_pair(float2* to, float2 x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x.x), "f"(x.y) : "memory");
+#else
+  atomicAdd(&to->x, x.x), atomicAdd(&to->y, x.y);
+#endif
+}
+
 // Tensor cores. Each adds a (16 x depth) by (depth x 8) product to `c`. The depth is 32 bytes.
 
 DEV void mma_16_bits(float* c, const u32* a, const u32* b) {

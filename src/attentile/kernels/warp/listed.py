@@ -1,0 +1,101 @@
+"""Plans what is special to a Selection: tiles whose rows share a list, and the backward over them. See lists.cuh."""
+
+import math
+from typing import NamedTuple
+
+from attentile.core.call import Call
+from attentile.core.plan import Address, Plan
+from attentile.kernels.cuda import gradients
+from attentile.kernels.cuda.job import Grid, Value, ceil_div, folded, target, unit
+from attentile.kernels.warp.job import Job, divisor, numbering
+from attentile.kernels.warp.specs import ListedBackwardSpec
+from attentile.variants import graph
+
+
+class Tiling(NamedTuple):
+    fan: int  # heads to a tile
+    height: int  # and queries of each
+    count: int  # tiles to a list, of those heads
+
+
+def declines(call: Call) -> str | None:
+    """A tile steps through all of a chosen block, even past the last key."""
+    if call.selection is not None and call.key_block > 2 * call.key_rows + 4096:
+        return f"it needs a key_block not far over the keys' length, and got {call.key_block}"
+    return None
+
+
+def warps(job: Job) -> list[int]:
+    """To a thread block, from as many as the rows that share a list would fill."""
+    rows = _sharing_heads(job) * _sharing_queries(job.call)
+    return [x for x in (4, 2, 1) if x == 1 or rows > 8 * x]
+
+
+def tiling(job: Job, rows: int) -> Tiling:
+    """For tiles of this many rows."""
+    heads, queries = _sharing_heads(job), _sharing_queries(job.call)
+    fan = max(x for x in range(1, rows + 1) if heads % x == 0)
+    height = min(rows // fan, queries)
+    return Tiling(fan, height, ceil_div(queries, height))
+
+
+def number(job: Job, tiles: Tiling, heads: int) -> tuple[Value, int]:
+    """As `Job.number`. One head at a time is kindest to L2."""
+    call = job.call
+    assert call.selection is not None
+    if call.queries.offsets is not None:
+        return job.number(call.queries, call.q.shape[1], 1, heads)
+    return numbering(call.batch, heads, call.selection.shape[2] * tiles.count, 1)
+
+
+def lists(job: Job, tiles: Tiling) -> Value:
+    call = job.call
+    assert call.selection is not None
+    _, heads, count, length = call.selection.shape
+    return {
+        **{"data": Address("selection"), "heads": heads, "lists": count, "length": length},
+        **{"sharers": divisor(call.q.shape[2] // heads), "query_block": _sharing_queries(call)},
+        **{"tiles": divisor(tiles.count), "key_block": divisor(call.key_block)},
+    }
+
+
+def plan_backward(job: Job) -> Plan:
+    call, given = job.call, gradients.inputs(job)
+    sizes = [(x, bn) for x in warps(job) for bn in ((64, 32, 16) if x > 1 and job.width <= 64 else (32, 16))]
+    specs = [ListedBackwardSpec(**job.traits, warps=x, bn=bn) for x, bn in sizes]
+    spec = max(specs, key=lambda x: min(job.card.blocks_that_fit(x.shared_bytes), 2))
+    tiles = tiling(job, spec.outer_rows)
+    order, blocks = number(job, tiles, call.q.shape[2] // tiles.fan)
+    d_q = job.buffer("dq", call.result_type, *call.q.shape)
+    d_k, d_v = (job.buffer(f"d{name}", "float32", *getattr(call, name).shape, fill=0.0) for name in "kv")
+    inputs = {"q": job.q, "k": job.k, "v": job.v, "out": given.out, "d_out": given.d_out}
+    arguments = job.pack(
+        spec,
+        {
+            **job.common(),
+            **{name: job.strided(x) for name, x in inputs.items()},
+            **{"tiles": order, "sharers": divisor(call.group // tiles.fan), "lists": lists(job, tiles)},
+            **{"packing": {"fan": divisor(tiles.fan), "height": tiles.height}, **given.by_row},
+            **{"dq": target(d_q), "dk": target(d_k), "dv": target(d_v)},
+            **{"scale": call.scale, "folded": folded(call), "exponent_scale": unit(call) * math.log2(math.e)},
+        },
+    )
+    job.launch(spec, spec.kernel, arguments, Grid(blocks, spec.threads, spec.shared_bytes))
+    if call.indexed:
+        job.check_indices(spec, arguments, early=False)
+    return gradients.finish(job, d_q, *(job.converted(x, call.result_type) for x in (d_k, d_v)), given)
+
+
+def _sharing_heads(job: Job) -> int:
+    """How many heads have the same list and the same keys, and may be in one tile."""
+    call = job.call
+    assert call.selection is not None
+    # A warp sums what a whole step adds to one element of a captured array's gradient.
+    offsets = [x.offset.varies for x in job.hooks.gradients] if job.hooks else []
+    if any(x & graph.BY_HEAD and not x & graph.BY_ELEMENT for x in offsets):
+        return 1
+    return min(call.group, call.q.shape[2] // call.selection.shape[1])
+
+
+def _sharing_queries(call: Call) -> int:
+    return min(call.query_block, call.q.shape[1])
