@@ -82,6 +82,8 @@ class Description(Generic[T]):
     # range of the rows of a contiguous array, or None. A back end may add its results to them in place, and says so by
     # returning those very arrays.
     totals: tuple[T | None, ...] = field(default=(), metadata=LOCAL)
+    # Contiguous, aligned and apart from the inputs. A forward may write its output there, and says so by returning it.
+    into: T | None = field(default=None, metadata=LOCAL)
     latent: bool = field(default=False, metadata=LOCAL)  # the paged v is the first columns of k, in the same memory
     same_spans: bool = field(default=False, metadata=LOCAL)  # queries and keys have the very same rows in use
     reads_proved: bool = field(default=False, metadata=LOCAL)  # the functions have no bad index or divisor
@@ -225,7 +227,7 @@ BASICS = frozenset(
         *("band", "variant", "sinks", "dropout_p", "seed", "page_table", "k_scale", "v_scale"),
         *("deterministic", "fp32_results", "stats", "out", "d_out", "d_lse", "probe"),
         "shared_prefixes",  # a mere hint, as the rest are
-        *("spare_multiprocessors", "names", "totals", "latent", "same_spans", "reads_proved"),
+        *("spare_multiprocessors", "names", "totals", "into", "latent", "same_spans", "reads_proved"),
     )
 )
 SELECTION = frozenset(("selection", "query_block", "key_block"))

@@ -138,6 +138,12 @@ class Draft:
         self.before[name] = buffer = Buffer(name, Array.new(dtype, *shape), fill)
         return Operand(name, buffer.array)
 
+    def output(self, into: Array | None, dtype: str, *shape: int, fill: float | None = None) -> Operand:
+        """The call's `into`, or a buffer if that is None or narrower. The front fills `into` where that is needed."""
+        if into is None or into.shape != shape:
+            return self.buffer("out", dtype, *shape, fill=fill)
+        return Operand("into", Array.new(dtype, *shape))  # its own stride along an axis of size 1 may be anything
+
     def copy(self, x: Operand, dtype: str | None = None, width: int | None = None, factor: float = 1.0) -> Operand:
         *sizes, last = x.array.shape
         array = Array.new(dtype or x.array.dtype, *sizes, width or last)

@@ -311,7 +311,8 @@ def _check_reads(name: str, problem: Problem, probe: Probe, out: Tensor, lse: Te
 def _probing(problem: Problem, probe: Probe) -> Problem:
     """The least problem whose LSE is finite in just the rows that the probe finds. Only scores need all of q and k."""
     q, k, programs = problem.q, problem.k, probe.programs
-    plain: dict[str, Any] = dict.fromkeys(("sinks", "seed", "stats", "v_scale")) | {"dropout_p": 0.0, "totals": ()}
+    plain: dict[str, Any] = dict.fromkeys(("sinks", "seed", "stats", "v_scale", "into"))
+    plain |= {"dropout_p": 0.0, "totals": ()}
     if programs.score is None:
         leaves = graph.ordered([programs.mask or graph.TRUE]) if problem.selection is None else [graph.B, graph.H]
         q, k = (

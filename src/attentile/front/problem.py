@@ -59,7 +59,7 @@ class Problem(Description[Tensor]):
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
         """Uninitialised output and LSE."""
-        out = self.q.new_empty(self.out_shape, dtype=self.result_dtype)
+        out = self.q.new_empty(self.out_shape, dtype=self.result_dtype) if self.into is None else self.into
         return out, self.q.new_empty(self.lse_shape, dtype=self.lse_dtype)
 
     def new_stats(self) -> Tensor:

@@ -70,6 +70,8 @@ class _Surveyed(_Dense):
         survey, table = cpu.survey(self.call, problem.sequences())
         if survey.unused_queries and problem.stats is not None and problem.d_out is None:
             problem.stats[..., 0], problem.stats[..., 1] = 0.0, -torch.inf
+        if survey.unused_queries and problem.into is not None:
+            problem.into.zero_()
         runner = self.runner((torch.get_num_threads(), survey))
         if problem.selection is None:
             return runner(problem.arrays(), sequences=table.buffer_info()[0])

@@ -62,7 +62,7 @@ def plan(call: Call, processor: Processor, lengths: Survey | None = None) -> Pla
 def _forward(job: "_Job") -> Plan:
     """Sequences with few query rows go to the decode kernel and the rest to the forward, each by its own length."""
     call, lengths = job.call, job.lengths
-    out = job.buffer("out", call.result_type, *call.out_shape, fill=0.0 if lengths.unused_queries else None)
+    out = job.output(call.into, call.result_type, *call.out_shape, fill=0.0 if lengths.unused_queries else None)
     lse = job.buffer("lse", "float32", *call.lse_shape, fill=-math.inf if lengths.unused_queries else None)
     stats = call.stats and _row_values(Operand("stats", call.stats))
     results = {"out": _tensor(out), "lse": _row_values(lse), "stats": stats, "sinks": address("sinks", call.sinks)}

@@ -95,8 +95,8 @@ class Job(Draft):
 
     def new_results(self) -> list[Operand | None]:
         call = self.call
-        out, lse = self.buffer("out", call.result_type, *call.out_shape), self.buffer("lse", "float32", *call.lse_shape)
-        return [out, lse, call.stats and Operand("stats", call.stats)]
+        out = self.output(call.into, call.result_type, *call.out_shape)
+        return [out, self.buffer("lse", "float32", *call.lse_shape), call.stats and Operand("stats", call.stats)]
 
     @staticmethod
     def results(out: Operand, lse: Operand, stats: Operand | None) -> Value:
