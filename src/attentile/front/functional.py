@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor
 
-from attentile.front import arguments, batches, ops, options
+from attentile.front import arguments, batches, ops, options, outputs
 from attentile.front.arguments import Window
 from attentile.front.shortcut import shortcut
 
@@ -43,6 +43,7 @@ def attention(
     v_scale: Tensor | float | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact softmax attention, in memory linear in the lengths.
@@ -71,6 +72,7 @@ def attention(
             give a bfloat16 output, and have no gradients.
         deterministic: make gradients repeat bit for bit. Implied by `torch.use_deterministic_algorithms(True)`.
         return_lse: also return each row's log-sum-exp, `(B, H, Lq)`, float32 (float64 for float64). Differentiable.
+        out: gets the output, and is returned. It must not overlap an input, and the call then has no gradients.
         backend: "hopper", "warp", "triton", "cpu" or "tiled"; by default the first that accepts the call.
 
     Returns:
@@ -86,7 +88,7 @@ def attention(
     options.apply(
         problem, softcap, alibi_slopes, sinks, bias, mask, score_mod, dropout_p, may_list=backend in (None, "cpu")
     )
-    results = ops.attend(problem, backend)
+    results = ops.attend_into(out, problem, backend, packed=False)
     return results if return_lse else results[0]
 
 
@@ -137,6 +139,7 @@ def attention_varlen(
     v_scale: Tensor | float | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` over sequences of different lengths, packed end to end. Options apply to each sequence alone.
@@ -159,8 +162,8 @@ def attention_varlen(
     arguments.check_flag("return_lse", return_lse)
     options.apply_precision(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
     options.apply(problem, softcap, alibi_slopes, sinks, None, mask, score_mod, dropout_p)
-    out, lse = ops.attend(problem, backend)
-    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+    results = ops.attend_into(out, problem, backend, packed=True)
+    return results if return_lse else results[0]
 
 
 @overload
@@ -211,6 +214,7 @@ def attention_paged(
     v_scale: Tensor | float | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` over keys and values that lie in pages. It has no gradients.
@@ -243,10 +247,8 @@ def attention_paged(
     arguments.check_flag("return_lse", return_lse)
     options.apply_precision(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
     options.apply(problem, softcap, alibi_slopes, sinks, None, mask, score_mod, dropout_p, absolute=True)
-    out, lse = ops.attend(problem, backend)
-    if cu_seqlens_q is not None:
-        return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
-    return (out, lse) if return_lse else out
+    results = ops.attend_into(out, problem, backend, packed=cu_seqlens_q is not None)
+    return results if return_lse else results[0]
 
 
 def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -275,6 +277,7 @@ def which_backend(
     scale: float | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     backend: str | None = None,
     **keywords: Any,
 ) -> str:
@@ -287,4 +290,6 @@ def which_backend(
     scales = keywords.pop("q_scale", None), keywords.pop("k_scale", None), keywords.pop("v_scale", None)
     options.apply_precision(problem, q.dtype, keywords.pop("precision", None), scales)
     options.apply(problem, **keywords, draw=False)
+    if out is not None:
+        outputs.check(out, problem, packed=False)
     return ops.backend_name(problem, backend)

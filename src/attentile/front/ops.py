@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attentile.core.array import Array
 from attentile.core.call import Call
-from attentile.front import autograd, dispatch, faults, fingerprint, onnx_export, operators, private
+from attentile.front import autograd, dispatch, faults, fingerprint, onnx_export, operators, outputs, private
 from attentile.front import flops as flops  # it registers its formulas
 from attentile.front.operands import split, to_operator
 from attentile.front.problem import Problem
@@ -55,6 +55,24 @@ def attend(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
     else:
         results = dispatch.forward(problem, backend)
     return results[0], results[1]
+
+
+def attend_into(out: Tensor | None, problem: Problem, backend: str | None, packed: bool) -> tuple[Tensor, Tensor]:
+    """The results as the public functions return them. The output is `out`, if that is given."""
+    if out is not None:
+        outputs.check(out, problem, packed)
+        if is_direct(out) and is_direct(*problem.arrays().values()):
+            outputs.check_memory(out, problem)
+            if outputs.is_writable(out):
+                problem.into = out.unsqueeze(0) if packed else out
+    result, lse = attend(problem, backend)
+    if out is None:
+        out = result.squeeze(0) if packed else result
+    elif result is problem.into:
+        private.mark_changed((out,))
+    else:
+        out.copy_(result.squeeze(0) if packed else result)
+    return out, lse.squeeze(0) if packed else lse
 
 
 def _refuse_derivatives(problem: Problem, inputs: Sequence[Tensor]) -> None:

@@ -23,6 +23,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 is_profiled = torch._C._autograd._profiler_enabled
 any_requires_grad = torch._C._any_requires_grad
 is_lazy_zeros = Tensor._is_zerotensor  # autograd's, which have no memory
+mark_changed = torch._C._increment_version  # takes a sequence of tensors, and tells autograd of a write in place
 check = torch._check
 assert_async = torch._assert_async
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from attentile.core.plan import Buffer
-from attentile.front import dispatch, dropout, faults, private
+from attentile.front import dispatch, dropout, faults, outputs, private
 from attentile.front.problem import array_of
 from attentile.front.running import Planned, Runner
 
@@ -32,6 +32,7 @@ class _Known(NamedTuple):
     draws: bool  # whether the function draws dropout's seed
     checked: bool  # whether ATTENTILE_CHECK would have anything to look at
     single: bool  # whether the function returns a tensor, and not a tuple
+    extents: list[int]  # if the plan writes to `out`, those of the tensor arguments, with 0 for that one
 
 
 _known: dict[Hashable, _Known | Literal[False]] = {}  # False for a signature that must go the whole way
@@ -63,11 +64,19 @@ def shortcut(function: _Function, *, growing: bool = False) -> _Function:
             assert loose.runner.plan.stretch is not None
             sizes = loose.runner.plan.stretch.sizes(k_shape[1], k_strides, v_strides)
             known = loose if sizes and k_shape[1] == v_shape[1] else None
+            if known and known.extents:
+                known = known._replace(extents=[known.extents[0], *map(outputs.extent, args[1:]), *known.extents[3:]])
+        tensors = {}
+        if known and known.extents:
+            tensors["into"] = out = kwargs["out"]
+            if outputs.meets(out.data_ptr(), out.nbytes, pointers, known.extents):
+                return function(*args, **kwargs)  # which raises
+            private.mark_changed((out,))
         if known and known.planned.place() == known.place and not (known.checked and faults.check_is_on()):
             if not private.is_profiled():
-                return _repeat(known, pointers, sizes)
+                return _repeat(known, tensors, pointers, sizes)
             with known.way.profiled():
-                return _repeat(known, pointers, sizes)
+                return _repeat(known, tensors, pointers, sizes)
         results, known = _watch(function, args, kwargs, pointers)
         if len(_known) >= _MOST_SIGNATURES:
             _known.clear()
@@ -122,14 +131,14 @@ def _without_length(layouts: tuple[Any, ...]) -> Hashable:
     return q, k_shape[:1], k_shape[2:], k[2:], v_shape[:1], v_shape[2:], v[2:], layouts[3:]
 
 
-def _repeat(known: _Known, pointers: list[int], sizes: Sequence[int] | None) -> Any:
+def _repeat(known: _Known, tensors: dict[str, Tensor], pointers: list[int], sizes: Sequence[int] | None) -> Any:
     faults.raise_reported()
     pointers.append(0)  # the address of a source of -1: an optional result that nobody wants
     runner, addresses = known.runner, {name: pointers[place] for name, place in known.sources}
     if known.draws:
         seed = dropout.fill_seed(runner.empty((1,), (1,), torch.int64))
         addresses["seed"] = seed.data_ptr()
-    results = runner.run({}, addresses, sizes)
+    results = runner.run(tensors, addresses, sizes)
     return results[0] if known.single else tuple(results)
 
 
@@ -140,7 +149,11 @@ def _watch(function: Any, args: Any, kwargs: Any, pointers: list[int]) -> tuple[
         returned, seen = function(*args, **kwargs), dispatch.watch.seen
     finally:
         dispatch.watch.seen = outer
-    return returned, _learn(seen[0], returned, pointers) if len(seen) == 1 else None
+    known = _learn(seen[0], returned, pointers) if len(seen) == 1 else None
+    if known and (out := kwargs.get("out")) is not None:
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        known = known._replace(extents=[0 if x is out else outputs.extent(x) for x in tensors])
+    return returned, known
 
 
 def _learn(seen: dispatch.Seen, returned: Any, pointers: list[int]) -> _Known | None:
@@ -165,4 +178,4 @@ def _learn(seen: dispatch.Seen, returned: Any, pointers: list[int]) -> _Known | 
     before = tuple(x._replace(array=views.get(x.name, x.array)) for x in plan.before if x.name not in unwanted)
     runner = Runner(plan._replace(before=before, results=tuple(views)), whole.device, whole.launch)
     sources = [(name, pointers.index(pointer)) for name, pointer in inputs.items()] + [(x, -1) for x in unwanted]
-    return _Known(seen.way, planned, place, runner, sources, draws, call.indexed, single)
+    return _Known(seen.way, planned, place, runner, sources, draws, call.indexed, single, [])
