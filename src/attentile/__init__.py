@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from attentile.front.explaining import explain
     from attentile.front.functional import attention, attention_paged, attention_varlen, merge, which_backend
     from attentile.front.selection import Selection
+    from attentile.front.storing import store_paged
     from attentile.front.tracing.functions import Mask, ScoreMod
     from attentile.kvcache import CacheFull, PagedCache
 
@@ -38,6 +39,7 @@ __all__ = [
     "merge",
     "nn",
     "scaled_dot_product_attention",
+    "store_paged",
     "which_backend",
 ]
 _HOMES = {  # any other name is a subpackage
@@ -45,6 +47,7 @@ _HOMES = {  # any other name is a subpackage
     **dict.fromkeys(("Mask", "ScoreMod"), "front.tracing.functions"),
     **dict.fromkeys(("CacheFull", "PagedCache"), "kvcache"),
     "Selection": "front.selection",
+    "store_paged": "front.storing",
     "explain": "front.explaining",
     "scaled_dot_product_attention": "compat.sdpa",
 }

@@ -11,7 +11,7 @@ from attentile.front import arguments, private
 from attentile.front.arguments import DENSE, DTYPES, FLOAT32_MAX, PACKED, Window, describe
 from attentile.front.problem import FP8, Problem
 
-_PAGES = ("pages", "page size", "heads", "dim")
+PAGES = ("pages", "page size", "heads", "dim")
 
 
 def dense(
@@ -87,8 +87,8 @@ def refuse_gradients(name: str, x: Tensor) -> None:
 def queries(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> Tensor:
     """Checks all three, and gives q four dims. A q of FP8 becomes bfloat16, which holds it exactly."""
     arguments.check_tensor("q", q, arguments.PACKED if packed else arguments.DENSE)
-    arguments.check_tensor("k_pages", k, _PAGES)
-    arguments.check_tensor("v_pages", v, _PAGES)
+    arguments.check_tensor("k_pages", k, PAGES)
+    arguments.check_tensor("v_pages", v, PAGES)
     device, dtype = q.device, k.dtype
     arguments.check_device("k_pages", k, device)
     arguments.check_device("v_pages", v, device)
@@ -119,7 +119,7 @@ def queries(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> Tensor:
         return q.unsqueeze(0) if packed else q
     raise ValueError(
         f"{need}; got q {tuple(q.shape)}, and k_pages {tuple(k.shape)} and v_pages {tuple(v.shape)}, "
-        f"read as ({', '.join(_PAGES)})"
+        f"read as ({', '.join(PAGES)})"
     )
 
 

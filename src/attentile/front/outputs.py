@@ -31,9 +31,7 @@ def check_memory(out: Tensor, problem: Problem) -> None:
     for name, x in problem.arrays().items():
         if x.device == out.device and meets(out.data_ptr(), extent(out), [x.data_ptr()], [extent(x)]):
             other = name if name in ("q", "k", "v") else "another input"
-            raise ValueError(
-                f"out must not overlap {other} in memory, counting each from its first element to its last"
-            )
+            raise ValueError(f"out must not overlap {other} in memory, each taken from its first element to its last")
 
 
 def is_writable(out: Tensor) -> bool:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import weakref
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from attentile.kvcache.device import Download, WorkQueue
 
-SPARE_SLOT = -1  # the pool's last slot, on the page that no sequence holds
+SPARE_SLOT = -1  # skipped, or written to the pool's last slot, on the page that no sequence holds
 
 _OVER = (
     "this step is over: one of its sequences has been changed, shared or freed since. If the step had not run, take "
@@ -107,14 +107,12 @@ class Progress:
             raise ValueError(_OVER)
         return progress
 
-    def store(
-        self, layer: int, marks: "Tensor | array[int]", slots: Tensor, writes: Iterable[tuple[Tensor, Tensor]]
-    ) -> None:
+    def store(self, layer: int, marks: "Tensor | array[int]", slots: Tensor, write: Callable[[], None]) -> None:
         """Writes a layer's new tokens, or raises if the layer must not attend. The caller holds the queue's lock.
 
         Args:
             marks: the step's. A compiler may pass copies of them and of the pages, and keeps both or neither.
-            writes: the layer's pages and their new rows, for keys and for values.
+            write: stores the layer's new rows at `slots`.
         """
         if not self.is_open:
             raise ValueError(_OVER)
@@ -128,8 +126,7 @@ class Progress:
                 "a CUDA graph cannot capture this step, since its replays would write to the same pages whoever holds "
                 "them by then; capture a step from cache.static_step()"
             )
-        for pages, rows in writes:
-            pages.flatten(0, 1).index_put_((slots,), rows)
+        write()
         if replays is None:
             marks[layer] = 1
         else:

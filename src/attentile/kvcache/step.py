@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from attentile.front import arguments, ops
+from attentile.front import arguments, ops, storing
 from attentile.front.arguments import DTYPES, Window, describe
 from attentile.front.batches import refuse_gradients
 from attentile.front.functional import attention_paged
@@ -15,7 +15,6 @@ from attentile.front.selection import Selection
 from attentile.kvcache.indices import Shape
 from attentile.kvcache.progress import Progress, Replays, share
 
-_FP8_MAX = torch.finfo(FP8).max
 _OWNED = ("cu_seqlens_q", "evicted", "k_scale", "v_scale")  # options of attention_paged that the cache sets
 
 
@@ -39,17 +38,24 @@ class Pool(Protocol):
 
 
 def _store(
-    k_pool: Tensor, v_pool: Tensor | None, marks: Tensor, layer: int, slots: Tensor, k: Tensor, v: Tensor | None
+    k_pool: Tensor,
+    v_pool: Tensor | None,
+    marks: Tensor,
+    layer: int,
+    slots: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
 ) -> None:
     """Stores for a compiled or recorded graph.
 
     An operator's body runs at every call of the graph, so the step's checks do, and nothing is compiled again when the
     step changes. Inductor also leaves its writes in place, while it turns a write through views into a copy of a layer.
     """
-    progress = Progress.find(marks)
-    writes = [(k_pool[layer], k)] if v_pool is None or v is None else [(k_pool[layer], k), (v_pool[layer], v)]
+    progress, pages = Progress.find(marks), (k_pool[layer], None if v_pool is None else v_pool[layer])
     with progress.queue.lock:
-        progress.store(layer, marks, slots, writes)
+        progress.store(layer, marks, slots, lambda: storing.store(k, v, *pages, slots, k_scale, v_scale, spare=True))
 
 
 _store_op = torch.library.custom_op("attentile::store", _store, mutates_args=("k_pool", "v_pool", "marks"))
@@ -101,16 +107,19 @@ class Step:
             options["k_scale"], options["v_scale"] = cache.k_scale[layer], cache.v_scale[layer]
         if cache.window is not None:
             options["evicted"] = self._evicted
-        k = self._as_stored(k, options.get("k_scale"))
-        v = None if v is None else self._as_stored(v, options.get("v_scale"))
+        if cache.dtype != FP8:  # autocast may have left them in another type
+            k, v = k.to(cache.dtype), None if v is None else v.to(cache.dtype)
+        slots, scales = self._slots, (options.get("k_scale"), None if v is None else options.get("v_scale"))
 
         if not ops.is_direct(k, v):
-            _store_op(cache.k, None if v is None else cache.v, self._marks_tensor, layer, self._slots, k, v)
+            _store_op(cache.k, None if v is None else cache.v, self._marks_tensor, layer, slots, k, v, *scales)
             return self._read(q, cache.k[layer], cache.v[layer], options)
         k_pages, v_pages = cache.k[layer], cache.v[layer]
+        pages = k_pages, None if v is None else v_pages
         with self._progress.queue.lock:  # until the pages have been read, no other thread may give them away
-            writes = [(k_pages, k)] if v is None else [(k_pages, k), (v_pages, v)]
-            self._progress.store(layer, self._marks, self._slots, writes)
+            self._progress.store(
+                layer, self._marks, slots, lambda: storing.store(k, v, *pages, slots, *scales, spare=True)
+            )
             return self._read(q, k_pages, v_pages, options)
 
     def _read(self, q: Tensor, k_pages: Tensor, v_pages: Tensor, options: dict[str, Any]) -> Any:
@@ -127,11 +136,6 @@ class Step:
         if isinstance(result, Tensor):
             return result.flatten(0, 1)
         return result[0].flatten(0, 1), result[1].transpose(0, 1).flatten(1).contiguous()
-
-    def _as_stored(self, x: Tensor, scale: Tensor | None) -> Tensor:
-        if scale is not None:  # e4m3 has no infinity: what is too large would become NaN
-            x = (x / scale[:, None]).clamp_(-_FP8_MAX, _FP8_MAX)
-        return x.to(self._pool.dtype)
 
     def _check(self, layer: int, q: Tensor, k: Tensor, v: Tensor | None, options: dict[str, Any]) -> None:
         cache, tokens = self._pool, self._shape.tokens

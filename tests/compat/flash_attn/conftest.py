@@ -1,10 +1,10 @@
 import pytest
 
-from attentile.compat._flash import indices
+from attentile.front import indexing
 
 
 @pytest.fixture
 def fused(monkeypatch):
     """Sends CPU tensors to the GPU's kernels, in Triton's interpreter."""
     pytest.importorskip("triton_interpreter").prepare(monkeypatch)
-    monkeypatch.setattr(indices, "on_triton", lambda x: True)
+    monkeypatch.setattr(indexing, "on_triton", lambda x: True)

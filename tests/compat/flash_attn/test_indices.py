@@ -21,7 +21,7 @@ from attentile.compat.flash_attn import bert_padding
 from attentile.compat.flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 from attentile.compat.flash_attn.layers import rotary
 from attentile.compat.flash_attn_3.flash_attn_interface import _flash_attn_backward, _flash_attn_forward
-from attentile.front import faults
+from attentile.front import faults, indexing
 
 ERRORS = ValueError, IndexError
 PAGED, INDEXED, PADDED, PACKED = {"page": 4}, {"indexed": True}, {"padded": True}, {"packed": True}
@@ -86,7 +86,7 @@ def reported(name, monkeypatch):
 def unchecked(request, monkeypatch):
     if request.param == "interpreted":
         request.getfixturevalue("fused")
-    for module in (indices, bert_padding):
+    for module in (indexing, bert_padding):
         monkeypatch.setattr(module, "checking", lambda x: False)
 
 
@@ -97,8 +97,8 @@ def device(request, monkeypatch):
     if request.param == "interpreted":
         request.getfixturevalue("fused")
     elif request.param == "plain cuda":
-        monkeypatch.setattr(indices, "on_triton", lambda x: False)
-    for module in (indices, bert_padding):
+        monkeypatch.setattr(indexing, "on_triton", lambda x: False)
+    for module in (indexing, bert_padding):
         monkeypatch.setattr(module, "checking", lambda x: False)
     return "cuda" if "cuda" in request.param else "cpu"
 

@@ -15,7 +15,7 @@ from attentile.compat._flash.calls import Descales, Settings, check_like, per_se
 from attentile.compat._flash.rows import Place, Turn
 from attentile.core.band import OPEN
 from attentile.core.layout import Names, Spans
-from attentile.front import arguments, batches, dispatch, ops, options
+from attentile.front import arguments, batches, dispatch, indexing, ops, options
 from attentile.front.arguments import describe
 from attentile.front.problem import FP8, Problem
 
@@ -164,7 +164,7 @@ def _new_rows(problem: Problem, cache: Cache, new: New) -> int:
 def _checked(problem: Problem, cache: Cache, starts: Tensor, rows: int, offsets: Tensor | None) -> Tensor:
     """Checks the index values if the host can, and hands on `starts`, so that compiled writes come after the check."""
     traced_on_cpu = problem.q.is_cpu and not ops.is_direct(problem.q)
-    if not (traced_on_cpu or indices.checking(problem.q)):
+    if not (traced_on_cpu or indexing.checking(problem.q)):
         return starts
     queries, (_, k, _, _, batch_idx, leftpad, table, _) = problem.queries, cache
     layout = problem.q, queries.offsets, queries.lengths, k, batch_idx, leftpad, table, offsets

@@ -1,17 +1,11 @@
 """Reads index tensors that may hold bad values. The CPU raises at once; a GPU neither waits nor trips an assert."""
 
 import functools
-import importlib.util
 
 import torch
 from torch import Tensor
 
-from attentile.front import faults, ops
-
-
-def checking(x: Tensor) -> bool:
-    """Whether index values are checked on the host: on the CPU, or with ATTENTILE_CHECK=1."""
-    return ops.is_direct(x) and (x.is_cpu or faults.checking(x))
+from attentile.front import faults, indexing, ops
 
 
 def raise_reported() -> None:
@@ -47,19 +41,17 @@ def _vet(name: str, x: Tensor, size: int, wraps: bool) -> Tensor:
     flat, least = x.flatten(), -size if wraps else 0
     if flat.numel() == 0:
         return x
-    if checking(x):
+    if indexing.checking(x):
         low, high = map(int, flat.aminmax())
         if low < least or high >= size:
             check_range(name, flat, size - 1, least, IndexError)
         return x if low >= 0 else x % size
-    if on_triton(x):
+    if indexing.on_triton(x):
         from attentile.compat._flash import index_kernels
 
         return index_kernels.vet(flat, least, size, code(name)).view(x.shape)
-    bad, mailbox = (flat < least) | (flat >= size), faults.mailbox()
-    # PyTorch cannot store on a condition, so without a fault the mailbox gets its own word back.
-    word = torch.where(bad.any(), code(name) + bad.int().argmax(), mailbox.to(x.device, non_blocking=True))
-    mailbox.copy_(word, non_blocking=True)
+    bad = (flat < least) | (flat >= size)
+    indexing.report(bad, code(name))
     return torch.where(flat < 0, flat + size, flat).masked_fill(bad, size).view(x.shape)
 
 
@@ -84,7 +76,7 @@ def locate(offsets: Tensor, rows: int, first: Tensor | int, step: int, outside: 
     """
     if offsets.shape[0] == 1:
         return offsets.new_zeros(rows), offsets.new_full((rows,), outside)
-    if on_triton(offsets):
+    if indexing.on_triton(offsets):
         from attentile.compat._flash import index_kernels
 
         return index_kernels.locate(offsets, rows, first, step, outside)
@@ -94,15 +86,3 @@ def locate(offsets: Tensor, rows: int, first: Tensor | int, step: int, outside: 
     first = first[sequence] if isinstance(first, Tensor) else first
     values = torch.where((end <= rows) & (first >= 0), first + (row - start) * step, -1)
     return sequence, torch.where(orderly(offsets, offsets.diff()), torch.where(row < end, values, outside), -1)
-
-
-def on_triton(x: Tensor) -> bool:
-    """Whether to use a kernel in place of many small operations. Inductor fuses those by itself."""
-    if torch.compiler.is_compiling() or not x.is_cuda or x.is_neg():
-        return False
-    return ops.is_addressable(x) and _runs_triton(x.device)
-
-
-@functools.cache
-def _runs_triton(device: torch.device) -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attentile.compat._flash import indices
-from attentile.front import arguments
+from attentile.front import arguments, indexing
 from attentile.front.arguments import describe
 
 
@@ -56,7 +56,7 @@ class Turn(NamedTuple):
             raise ValueError(f"{names} must have {need}; got {tuple(cos.shape)} and {tuple(sin.shape)}")
         arguments.check_device(names, cos, x.device)
         arguments.check_device(names, sin, x.device)
-        if x.numel() == 0 or (isinstance(self.first, Tensor) and not indices.checking(x)):
+        if x.numel() == 0 or (isinstance(self.first, Tensor) and not indexing.checking(x)):
             return
         low, high = map(int, self.first.aminmax()) if isinstance(self.first, Tensor) else (self.first, self.first)
         high += (x.shape[1] - 1) * self.step

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attentile.compat._flash import indices
 from attentile.compat._flash.rows import Place, Turn
+from attentile.front import indexing, storing
 from attentile.front.problem import FP8
 
 _FP8_MAX = torch.finfo(FP8).max
@@ -18,10 +19,8 @@ def rotated(x: Tensor, turn: Turn) -> Tensor:
     if x.dtype == FP8:  # it overflows to NaN
         return rotated(x.float(), turn).clamp(-_FP8_MAX, _FP8_MAX).to(FP8)
     if fused(x, turn):
-        from attentile.compat._flash import transfer_kernel
-
         out = torch.empty_like(x)
-        transfer_kernel.launch(x, out, turn)
+        _launch(x, out, turn)
         return out
     pairs = _turned(x, turn)
     return pairs if pairs.shape[3] == x.shape[3] else torch.cat([pairs, x[..., pairs.shape[3] :]], 3)
@@ -29,9 +28,7 @@ def rotated(x: Tensor, turn: Turn) -> Tensor:
 
 def rotate_in_place(x: Tensor, turn: Turn) -> None:
     if fused(x, turn) and 0 not in x.stride():
-        from attentile.compat._flash import transfer_kernel
-
-        transfer_kernel.launch(x, x, turn)
+        _launch(x, x, turn)
     else:
         x[..., : 2 * turn.cos.shape[1]] = _turned(x, turn)
 
@@ -45,20 +42,23 @@ def store(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, place: Place, 
     if k.dtype == FP8:  # few operations take it
         k, v, k_cache, v_cache = (x.view(torch.uint8) for x in (k, v, k_cache, v_cache))
     if fused(k) and fused(k_cache):
-        from attentile.compat._flash import transfer_kernel
-
         ends = place.starts.new_empty(k.shape[0])
-        transfer_kernel.launch(k, k_cache, turn, place, (v, v_cache), ends)
+        _launch(k, k_cache, turn, v=v, v_out=v_cache, ends=ends, **place._asdict())
         return ends
     ends = _ends(k, k_cache, place)
-    pages, slots, valid = _slots(k, k_cache, place, ends)
-    # Selecting the valid rows would wait for the device. So the others repeat the write of a valid one, or, if there is
-    # none, write back what they find.
-    rows = torch.where(valid, torch.arange(valid.shape[0], device=k.device), valid.int().argmax())
-    pages, slots, any_valid = pages[rows], slots[rows], valid.any()
-    for x, cache in ((k, k_cache), (v, v_cache)):
-        cache.index_put_((pages, slots), torch.where(any_valid, x.flatten(0, 1)[rows], cache[pages[:1], slots[:1]]))
+    storing.put([(k.flatten(0, 1), k_cache), (v.flatten(0, 1), v_cache)], *_slots(k, k_cache, place, ends))
     return ends
+
+
+def _launch(x: Tensor, out: Tensor, turn: Turn | None, **others: Tensor | None) -> None:
+    from attentile.front.transfer_kernel import Tensors, Turning, launch
+
+    if turn is None:
+        launch(Tensors(x, out, **others))
+        return
+    firsts, first, code = (turn.first, 0, turn.code()) if isinstance(turn.first, Tensor) else (None, turn.first, 0)
+    turning = Turning(bool(turn.interleaved), first, turn.step, turn.sign)
+    launch(Tensors(x, out, cos=turn.cos, sin=turn.sin, firsts=firsts, **others), code, turning)
 
 
 def _ends(x: Tensor, cache: Tensor, place: Place) -> Tensor:
@@ -66,8 +66,8 @@ def _ends(x: Tensor, cache: Tensor, place: Place) -> Tensor:
     return torch.where((place.starts >= 0) & (place.starts <= room - x.shape[1]), place.starts + x.shape[1], -1)
 
 
-def _slots(x: Tensor, cache: Tensor, place: Place, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's page and slot, both within the cache, and whether they are the ones that it asked for."""
+def _slots(x: Tensor, cache: Tensor, place: Place, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's slot, counted through the cache, and whether it has one."""
     (pool, size), table = cache.shape[:2], place.table
     keys = place.starts[:, None] + torch.arange(x.shape[1], device=x.device)
     pages = (torch.arange(x.shape[0], device=x.device) if place.sequences is None else place.sequences)[:, None]
@@ -76,14 +76,14 @@ def _slots(x: Tensor, cache: Tensor, place: Place, ends: Tensor) -> tuple[Tensor
         valid = valid & (pages >= 0) & (pages < table.shape[0])
         pages = table[pages.clamp(0, table.shape[0] - 1), (keys // size).clamp(0, table.shape[1] - 1)]
     valid = valid & (pages >= 0) & (pages < pool)
-    return pages.clamp(0, pool - 1).expand_as(keys).flatten(), (keys % size).flatten(), valid.flatten()
+    return (pages.long() * size + keys % size).flatten(), valid.flatten()
 
 
 def _turned(x: Tensor, turn: Turn) -> Tensor:
     """The leading features, computed in float32 and rounded once."""
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     positions, count, bad = turn.positions(x), turn.cos.shape[0], None
-    if isinstance(turn.first, Tensor) and not indices.checking(x):  # otherwise `turn.check` has seen them
+    if isinstance(turn.first, Tensor) and not indexing.checking(x):  # otherwise `turn.check` has seen them
         positions = indices.vetted(turn.subject(), positions, count)
         positions, bad = positions.clamp(max=count - 1), positions == count
     cos, sin = (table.detach()[positions].to(wide) for table in (turn.cos, turn.sin))
@@ -98,4 +98,4 @@ def fused(x: Tensor, turn: Turn | None = None) -> bool:
     """Whether to use the kernel."""
     if turn is not None and FP8 in (x.dtype, turn.cos.dtype, turn.sin.dtype):
         return False
-    return x.dtype != torch.float64 and indices.on_triton(x)
+    return x.dtype != torch.float64 and indexing.on_triton(x)

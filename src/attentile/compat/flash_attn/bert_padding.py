@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from attentile.compat._flash.indices import check_range, checking, raise_reported, vetted
+from attentile.compat._flash.indices import check_range, raise_reported, vetted
 from attentile.compat._tracing import traced_whole
 from attentile.front import ops
 from attentile.front.arguments import describe
+from attentile.front.indexing import checking
 
 
 @traced_whole("flash_attn.index_first_axis")

@@ -11,7 +11,7 @@ from attentile.compat._flash import calls, indices, transfer
 from attentile.compat._flash.rows import Turn
 from attentile.compat._tracing import traced_whole
 from attentile.core.layout import Spans
-from attentile.front import arguments
+from attentile.front import arguments, indexing
 from attentile.front.arguments import describe
 
 _Part = tuple[Callable[[Tensor], Tensor], Turn]  # picks a (B, L, H, D) view of a tensor, and says how that turns
@@ -203,7 +203,7 @@ def _part(
         offsets = calls.count("seqlen_offsets", offsets)
     turn = Turn(cos, sin, bool(interleaved), offsets, "seqlen_offsets")
     if cu_seqlens is not None:
-        if indices.checking(x):
+        if indexing.checking(x):
             Spans(cu_seqlens).read(1, len(x), "cu_seqlens")
         turn = turn.per_row(cu_seqlens, x.shape[0], "cu_seqlens")
     turn.check(pick(x))
