@@ -78,6 +78,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
             parts = lse.new_empty(entries * splits, rows, heads, dim_v)
             lses = lse.new_empty(entries * splits, heads, rows, 3)
         fixed = {"split": splits > 1, "page_size": k.shape[1] if paged else 0, "latent": latent and not tiling.columns}
+        fixed["in_order"] = invariant
         call.launch(
             attend, plan, splits, dim_v, [q, k, v, parts], lses, None if splits > 1 else problem.stats, *more, **fixed
         )

@@ -39,6 +39,7 @@ class Spec:
     split: bool = False  # programs along axis 1 share out the keys
     page_size: int = 0
     latent: bool = False  # the values are the main part of the keys
+    in_order: bool = False  # a row takes its blocks in one order and by one path, whichever rows share its tile
     sums_dk: bool = True
     sums_dv: bool = True
 

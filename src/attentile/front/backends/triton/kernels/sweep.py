@@ -109,7 +109,10 @@ def sweep(step: tl.constexpr, state, work, tile, h, tile_map, spec: tl.constexpr
     if spec.split:
         reach = _share(reach, spec)
 
-    if tile_map is None:
+    if spec.in_order and tile_map is None:
+        for block in range(reach.first, reach.end):
+            state = step(state, work, tile, block, True, spec)
+    elif tile_map is None:
         for block in range(reach.first_full, reach.end_full):
             state = step(state, work, tile, block, False, spec)
         full = reach.end_full - reach.first_full
