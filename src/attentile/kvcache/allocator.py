@@ -7,13 +7,13 @@ import itertools
 from array import array
 from collections.abc import Callable, Mapping
 
-from attentile.kvcache.holding import Holding
+from attentile.kvcache.holding import Holding, Tree
 from attentile.kvcache.prefixes import Prefixes
 from attentile.kvcache.progress import Gap, Progress
 
 _ids = itertools.count()  # shared by all caches and never reused, so a stale or foreign id cannot pass for another
 
-Copies = list[tuple[int, int]]  # (source, target) pages
+Copies = list[tuple[int, int]]  # (source, target) pages, or slots
 
 
 class CacheFull(RuntimeError):
@@ -45,6 +45,13 @@ class Allocator:
             raise ValueError(f"sequence {sequence!r} is not in this cache: it was freed, or did not come from it")
         return self._holdings[sequence]
 
+    def without_tree(self, sequence: int) -> Holding:
+        """A token that followed a tree's nodes, or a sequence that shared them, would see all its branches."""
+        holding = self[sequence]
+        if holding.tree:
+            raise ValueError(f"sequence {sequence} ends in a tree: keep() one branch, or truncate() it away, first")
+        return holding
+
     @property
     def free_pages(self) -> int:
         return len(self._blank) + len(self._idle)
@@ -68,7 +75,7 @@ class Allocator:
         return self._register(Holding(array("q", pages), len(pages) * self._page_size, salt=salt, tokens=prompt))
 
     def remember(self, sequence: int, tokens: tuple[int, ...]) -> None:
-        holding = self[sequence]
+        holding = self.without_tree(sequence)
         tokens = tokens[: holding.length]
         for position, (given, known) in enumerate(zip(tokens, holding.tokens, strict=False)):
             if given != known:
@@ -94,7 +101,7 @@ class Allocator:
         self._prefixes.record(tokens, holding.salt, pages)
 
     def fork(self, sequence: int) -> int:
-        parent = self[sequence]
+        parent = self.without_tree(sequence)
         parent.end_step()
         return self._register(dataclasses.replace(parent, pages=parent.pages[:], tokens=parent.tokens[: parent.length]))
 
@@ -113,11 +120,39 @@ class Allocator:
         evicted = holding.evicted if length else 0
         kept = self._pages_for(length - evicted)
         known = holding.salt, holding.tokens[:length], holding.steps_before(length)
+        tree = holding.root, holding.tree_before(length)
         try:
-            self._holdings[sequence] = Holding(holding.pages[:kept], length, evicted, *known)
+            self._holdings[sequence] = Holding(holding.pages[:kept], length, evicted, *known, *tree)
             self._release(holding.pages[kept:])
         except BaseException:
             self.repair({})
+            raise
+
+    def keep(self, branches: Mapping[int, Tree], move: Callable[[Copies], None]) -> None:
+        """Turns each tree into one of its branches, which have been checked. `move` copies slots, all at once."""
+        roots = {sequence: self[sequence].root for sequence in branches if self[sequence].tree}
+        moves = []
+        for sequence, root in roots.items():
+            holding = self[sequence]
+            for position, layers in holding.gaps():
+                if position > root and branches[sequence]:  # a node would move to before its own gap
+                    raise ValueError(f"{Gap(sequence, position, layers)}. Take it back with truncate() first")
+            pairs = [(node, depth) for depth, node in enumerate(branches[sequence]) if node != depth]
+            moves += [
+                (holding.slot(root + x, self._page_size), holding.slot(root + y, self._page_size)) for x, y in pairs
+            ]
+        try:
+            for sequence in roots:
+                self[sequence].end_step()
+            if moves:
+                move(moves)
+            for sequence, root in roots.items():
+                self.truncate(sequence, root + len(branches[sequence]))
+                self[sequence].tree = ()
+        except BaseException:  # nodes may have been written over
+            for sequence, root in roots.items():
+                if self[sequence].tree:
+                    self.truncate(sequence, root)
             raise
 
     def free(self, sequence: int) -> None:
@@ -153,7 +188,11 @@ class Allocator:
             raise CacheFull(f"the step needs {needed} pages, but {available} of {len(self._holders)} are free")
 
     def extend(
-        self, counts: Mapping[int, int], step: Progress | None = None, copy: Callable[[Copies], None] | None = None
+        self,
+        counts: Mapping[int, int],
+        step: Progress | None = None,
+        copy: Callable[[Copies], None] | None = None,
+        trees: Mapping[int, Tree] | None = None,
     ) -> Copies:
         """Makes room for new tokens, once `check_room` has passed and the sequences' steps have ended.
 
@@ -162,12 +201,17 @@ class Allocator:
         Args:
             step: is to store the tokens.
             copy: copies the shared pages that are about to be written to. Those pairs of pages are also returned.
+            trees: of the sequences that will end in one, the new tokens included.
         """
         if self._reach is not None:
             for sequence in counts:
                 self._evict(sequence)
         growing = [(self._holdings[sequence], count) for sequence, count in counts.items()]
         copies = self._unshare([x for x, count in growing if count and x.length % self._page_size], copy)
+        for sequence, tree in (trees or {}).items():
+            holding = self._holdings[sequence]
+            holding.root = holding.length - len(holding.tree)
+            holding.tree = tree
         for holding, count in growing:
             for _ in range(self._missing(holding, count)):
                 holding.pages.append(self._take())
@@ -183,6 +227,7 @@ class Allocator:
                 for sequence, length in lengths.items():
                     holding = self._holdings[sequence]
                     holding.length, holding.steps = length, holding.steps_before(length)
+                    holding.tree = holding.tree_before(length)
                     del holding.pages[self._pages_for(length - holding.evicted) :]
                 return self._recount()
 
@@ -229,10 +274,12 @@ class Allocator:
         return 0 if self._reach is None else max(length - self._reach, 0)
 
     def _expired(self, holding: Holding) -> int:
-        """How many of its pages no later token can see, even after it is truncated to its first gap."""
+        """How many of its pages no later token can see, even after it is truncated to its first gap or its tree."""
         if self._reach is None:
             return 0
         length = holding.stored() or holding.length  # going back to 0 needs no page
+        if holding.tree:
+            length = min(length, holding.root)
         return max(length - self._reach - holding.evicted, 0) // self._page_size
 
     def _register(self, holding: Holding) -> int:

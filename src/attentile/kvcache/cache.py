@@ -1,5 +1,6 @@
 """PagedCache: the pages' tensors, and the steps that fill them."""
 
+import functools
 from array import array
 from collections.abc import Mapping, Sequence
 
@@ -10,10 +11,10 @@ from attentile.core.layout import MAX_POSITION
 from attentile.front import arguments, faults
 from attentile.front.arguments import DTYPES, Window, describe
 from attentile.front.problem import FP8
-from attentile.kvcache import checks
+from attentile.kvcache import checks, trees
 from attentile.kvcache.allocator import Allocator, Copies
 from attentile.kvcache.device import queue_for
-from attentile.kvcache.holding import refresh
+from attentile.kvcache.holding import Tree, refresh
 from attentile.kvcache.indices import Packed, Shape, Tables, pack
 from attentile.kvcache.progress import Gap, Progress, Replays, refuse_gaps
 from attentile.kvcache.step import Step
@@ -152,13 +153,35 @@ class PagedCache:
             self._begin("truncate")
             self._allocator.truncate(sequence, checks.count("length", length, 0))
 
+    def keep(self, branches: Mapping[int, Sequence[int] | Tensor]) -> None:
+        """Keeps one branch of each sequence's tree, as its next tokens, and drops the other nodes.
+
+        It waits for the GPU if a graph's replay is yet to be confirmed. Ctrl-C may drop a whole tree.
+
+        Args:
+            branches: for each sequence, the nodes from a root down, by their numbers in the tree. It may be empty.
+        """
+        chosen = checks.node_lists("branches", branches)
+        with self._queue.lock:
+            self._begin("keep")
+            for sequence, nodes in chosen.items():
+                trees.check_branch(sequence, self._allocator[sequence].tree, nodes)
+            refresh([self._allocator[sequence] for sequence in chosen], wait=True)
+            self._allocator.keep(chosen, functools.partial(self._copy, self._pools_as_words))
+
     def free(self, sequence: int) -> None:
         """Returns the pages that no other sequence holds. In a static step, the sequence's rows become padding."""
         with self._queue.lock:
             self._begin("free")
             self._allocator.free(sequence)
 
-    def extend(self, counts: Mapping[int, int], *, into: Step | None = None) -> Step:
+    def extend(
+        self,
+        counts: Mapping[int, int],
+        *,
+        parents: Mapping[int, Sequence[int] | Tensor] | None = None,
+        into: Step | None = None,
+    ) -> Step:
         """Makes room for new tokens, whose keys and values the step's `attend` then stores, layer by layer.
 
         It never waits for the GPU. If it is interrupted, by Ctrl-C for one, all the sequences gain their tokens
@@ -166,6 +189,8 @@ class PagedCache:
 
         Args:
             counts: how many tokens each sequence gains. Tensors are packed in this order.
+            parents: for the sequences whose new tokens are a speculative tree, each one's parent: an earlier node, or
+                -1 for a root. Nodes are numbered from 0, and later steps may add more, until `keep` ends the tree.
             into: a `static_step` to fill and return, in place of a new step.
 
         Raises:
@@ -176,16 +201,18 @@ class PagedCache:
         if not isinstance(counts, Mapping):
             raise TypeError(f"counts must be a dict from sequences to numbers of tokens, got {describe(counts)}")
         counts = {sequence: checks.count("each of counts", count, 0) for sequence, count in counts.items()}
+        new_nodes = {} if parents is None else checks.node_lists("parents", parents)
         if into is not None and (not isinstance(into, Step) or into._replays is None or into.cache is not self):
             raise ValueError(f"into must come from this cache's static_step(), got {describe(into)}")
         with self._queue.lock:
             self._begin("extend")
-            shape, gaps, earlier = self._plan(counts, into)
+            grown = self._grown_trees(counts, new_nodes)
+            shape, gaps, earlier = self._plan(counts, grown, into)
             for progress in earlier:
                 progress.end()
-            return self._grow(counts, shape, gaps, into)
+            return self._grow(counts, grown, shape, gaps, into)
 
-    def static_step(self, *, sequences: int, max_length: int, tokens: int | None = None) -> Step:
+    def static_step(self, *, sequences: int, max_length: int, tokens: int | None = None, nodes: int = 0) -> Step:
         """A step whose tensors never move, to capture in a CUDA graph. `extend(..., into=step)` fills it.
 
         It starts with no sequence, so running it stores nothing. Rows that a fill leaves over are padding.
@@ -194,10 +221,12 @@ class PagedCache:
             sequences: the most that it takes.
             max_length: the most tokens that one of them holds. With a window, `left` plus its new tokens is enough.
             tokens: the most new tokens, shared among the sequences in any way. By default each gains exactly one.
+            nodes: the most that a sequence's tree has.
         """
         batch = checks.count("sequences", sequences, 1)
         width = -(-checks.count("max_length", max_length, 1) // self.page_size) + (self.window is not None)
-        shape = Shape(batch, batch if tokens is None else checks.count("tokens", tokens, 1), width, tokens is None)
+        rows = batch if tokens is None else checks.count("tokens", tokens, 1)
+        shape = Shape(batch, rows, width, tokens is None, checks.count("nodes", nodes, 0))
         with self._queue.lock, torch.inference_mode(False):
             self._begin("static_step")
             vectors = torch.zeros(sum(shape.vector_sizes), dtype=torch.int64, device=self.device)
@@ -211,7 +240,18 @@ class PagedCache:
             raise RuntimeError(f"{name}() runs on the host, so call it outside the graph, and capture only attend()")
         self._queue.join()
 
-    def _plan(self, counts: dict[int, int], into: Step | None) -> tuple[Shape, list[Gap], set[Progress]]:
+    def _grown_trees(self, counts: dict[int, int], parents: dict[int, Tree]) -> dict[int, Tree]:
+        """The whole tree of each sequence in `parents`, with its new nodes. No other may end in one."""
+        if strays := parents.keys() - counts.keys():
+            raise ValueError(f"parents names sequence {strays.pop()!r}, but counts does not")
+        for sequence in counts:
+            if sequence not in parents:
+                self._allocator.without_tree(sequence)
+        return {x: trees.grown(x, self._allocator[x].tree, nodes, counts[x]) for x, nodes in parents.items()}
+
+    def _plan(
+        self, counts: dict[int, int], grown: dict[int, Tree], into: Step | None
+    ) -> tuple[Shape, list[Gap], set[Progress]]:
         """Makes the checks of `extend`. Gives the step's shape and gaps, and the earlier steps that it ends."""
         holdings = [self._allocator[sequence] for sequence in counts]
         growing = list(zip(holdings, counts.values(), strict=True))
@@ -221,7 +261,8 @@ class PagedCache:
         if any(progress.missing for progress in earlier):
             gaps = [Gap(x, *gap) for x, count in counts.items() if count for gap in self._allocator[x].gaps()]
         width = max(map(self._allocator.pages_after, holdings, counts.values()), default=0)
-        shape = Shape(len(counts), sum(counts.values()), width, len(set(counts.values())) == 1)
+        nodes = max(map(len, grown.values()), default=0)
+        shape = Shape(len(counts), sum(counts.values()), width, len(set(counts.values())) == 1, nodes)
         if into is not None and into._replays is not None:
             refuse_gaps(gaps, into._replays.captured)  # a replay cannot check
             _check_fit(shape, into._shape)
@@ -230,15 +271,17 @@ class PagedCache:
         self._allocator.check_room(growing)
         return shape, gaps, earlier
 
-    def _grow(self, counts: dict[int, int], shape: Shape, gaps: list[Gap], into: Step | None) -> Step:
+    def _grow(
+        self, counts: dict[int, int], grown: dict[int, Tree], shape: Shape, gaps: list[Gap], into: Step | None
+    ) -> Step:
         """The part of `extend` that changes the cache."""
         lengths = {sequence: self._allocator[sequence].length for sequence in counts}
         marks, replays = (self._new_marks(), None) if into is None else (into._marks, into._replays)
         progress = Progress(self._queue, marks, counts, replays)
         try:
-            self._allocator.extend(counts, progress, self._copy)
-            grown = [(self._allocator[sequence], count) for sequence, count in counts.items()]
-            packed = pack(grown, shape, self.page_size, progress.serial, self._queue)
+            self._allocator.extend(counts, progress, functools.partial(self._copy, self._pools), grown)
+            extended = [(self._allocator[sequence], count) for sequence, count in counts.items()]
+            packed = pack(extended, shape, self.page_size, progress.serial, self._queue)
             if into is None:
                 step = Step(self, shape, packed.vectors, self._table(packed, shape, progress), marks, progress)
             else:
@@ -264,10 +307,11 @@ class PagedCache:
     def _new_marks(self) -> "array[int]":
         return array("q", [0]) * (self.layers + 1)
 
-    def _copy(self, copies: Copies) -> None:
-        sources, targets = self._queue.upload(array("q", [page for pair in copies for page in pair])).view(-1, 2).T
-        for pages in self._pools:
-            pages[:, targets] = pages[:, sources]
+    def _copy(self, pools: Sequence[Tensor], copies: Copies) -> None:
+        """In every layer. The pools' second dim is their pages, or their slots."""
+        sources, targets = self._queue.upload(array("q", [x for pair in copies for x in pair])).view(-1, 2).T
+        for pool in pools:
+            pool[:, targets] = pool[:, sources]
 
     def _poison(self, slots: Tensor) -> None:
         """Fills these slots with NaN in every layer, in case their replay is skipped and the host learns of it late."""
@@ -299,6 +343,8 @@ def _check_fit(needed: Shape, room: Shape) -> None:
     for name, need, have in zip(("sequences", "tokens", "pages a sequence"), needed, room, strict=False):
         if need > have:
             raise ValueError(f"into has room for {have} {name}, but counts calls for {need}")
+    if needed.nodes > room.nodes:
+        raise ValueError(f"into has room for trees of {room.nodes} nodes, but parents calls for {needed.nodes}")
 
 
 def _as_words(pool: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Checks the arguments of PagedCache's methods."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
@@ -30,11 +30,17 @@ def rolling_window(window: Window | None) -> tuple[int, int] | None:
     return None if left == UNBOUNDED else (left, 0)
 
 
-def token_ids(name: str, tokens: Sequence[int] | Tensor) -> tuple[int, ...]:
+def token_ids(name: str, tokens: Sequence[int] | Tensor, noun: str = "token ids") -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, tokens.tolist() if isinstance(tokens, Tensor) else tokens))
     except TypeError:
-        raise TypeError(f"{name} must be a list or a 1-d tensor of token ids, got {describe(tokens)}") from None
+        raise TypeError(f"{name} must be a list or a 1-d tensor of {noun}, got {describe(tokens)}") from None
+
+
+def node_lists(name: str, lists: Mapping[int, Sequence[int] | Tensor]) -> dict[int, tuple[int, ...]]:
+    if not isinstance(lists, Mapping):
+        raise TypeError(f"{name} must be a dict from sequences to lists of nodes, got {describe(lists)}")
+    return {sequence: token_ids(f"each of {name}", nodes, "nodes") for sequence, nodes in lists.items()}
 
 
 def salt_text(salt: Salt) -> str:

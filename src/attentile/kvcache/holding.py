@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from attentile.kvcache.progress import Progress
 
 History = tuple[tuple[int, Progress], ...]
+Tree = tuple[int, ...]  # each node's parent, or -1. See trees.py.
 
 
 @dataclass(slots=True)
@@ -20,6 +21,15 @@ class Holding:
     tokens: tuple[int, ...] = ()  # its first token ids, as far as the caller has named them. They may pass `length`.
     # Its latest step, after any earlier ones that a layer may not have stored, each with its first token's position.
     steps: History = ()
+    root: int = 0  # if its last tokens are a tree, the position of the first
+    tree: Tree = ()
+
+    def tree_before(self, length: int) -> Tree:
+        return self.tree[: max(length - self.root, 0)]
+
+    def slot(self, position: int, page_size: int) -> int:
+        page, offset = divmod(position - self.evicted, page_size)
+        return self.pages[page] * page_size + offset
 
     def end_step(self) -> None:
         if self.steps:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attentile.kvcache import trees
 from attentile.kvcache.device import WorkQueue
 from attentile.kvcache.holding import Holding
 from attentile.kvcache.progress import SPARE_SLOT, Progress
@@ -25,11 +26,13 @@ class Shape(NamedTuple):
     tokens: int
     width: int  # pages to a sequence
     even: bool  # whether all sequences have as many queries. The host then knows which kernel they need.
+    nodes: int = 0  # of its largest tree
 
     @property
     def vector_sizes(self) -> list[int]:
-        """Of the serial number, slots, lengths, positions, cu_seqlens and evicted tokens, in the order of packing."""
-        return [1, self.tokens, self.sequences, self.tokens, self.sequences + 1, self.sequences]
+        """Of the serial number, slots, lengths, positions, cu_seqlens, evicted tokens and trees, as they are packed."""
+        batch = self.sequences
+        return [1, self.tokens, batch, self.tokens, batch + 1, batch, batch * trees.row_size(self.nodes)]
 
 
 class Packed(NamedTuple):
@@ -58,7 +61,10 @@ def pack(grown: Sequence[tuple[Holding, int]], shape: Shape, page_size: int, ser
     lengths, evicted, block, tails = _zeros(batch), _zeros(batch), _zeros(batch * columns), {}
     for b, (holding, count) in enumerate(grown):
         pages, held = holding.pages, holding.length - holding.evicted
-        positions.extend(range(holding.length - count, holding.length))
+        if holding.tree:
+            positions.extend(trees.positions(holding)[len(holding.tree) - count :])
+        else:
+            positions.extend(range(holding.length - count, holding.length))
         slots.extend([pages[n // page_size] * page_size + n % page_size for n in range(held - count, held)])
         ends.append(len(slots))
         lengths[b], evicted[b] = held, holding.evicted
@@ -70,6 +76,8 @@ def pack(grown: Sequence[tuple[Holding, int]], shape: Shape, page_size: int, ser
     slots.extend([SPARE_SLOT] * padding)
 
     values = array("q", [serial]) + slots + lengths + positions + _zeros(padding) + ends + evicted
+    if shape.nodes:
+        values += trees.rows([x for x, _ in grown], batch, shape.nodes)
     sizes = [len(values), len(block), *(len(tail) // values.itemsize for tail in tails.values())]
     values += block
     for tail in tails.values():

@@ -12,6 +12,7 @@ from attentile.front.batches import refuse_gradients
 from attentile.front.functional import attention_paged
 from attentile.front.problem import FP8
 from attentile.front.selection import Selection
+from attentile.kvcache import trees
 from attentile.kvcache.indices import Shape
 from attentile.kvcache.progress import Progress, Replays, share
 
@@ -66,7 +67,8 @@ class Step:
 
     Attributes:
         cache: the `PagedCache` that it belongs to.
-        positions: `(T,)`, int64: each new token's position in its sequence, evicted tokens included.
+        positions: `(T,)`, int64: each new token's position in its sequence, evicted tokens included. In a tree,
+            it is the first node's plus the token's depth.
         cu_seqlens: `(B + 1,)`, int64: sequence `b` has the rows from `[b]` up to `[b + 1]`.
     """
 
@@ -76,7 +78,7 @@ class Step:
         self.cache: Any = cache
         self._pool, self._shape, self._vectors, self._table = cache, shape, vectors, table
         parts = vectors.split_with_sizes(shape.vector_sizes)
-        _, self._slots, self._lengths, self.positions, self.cu_seqlens, self._evicted = parts
+        _, self._slots, self._lengths, self.positions, self.cu_seqlens, self._evicted, self._trees = parts
         self._marks, self._marks_tensor, self._progress = marks, share(marks), progress
         self._replays: Replays | None = None  # only a static step has them
 
@@ -103,6 +105,8 @@ class Step:
         cache = self._pool
         self._check(layer, q, k, v, options)
         options = {"causal": True, "window": self._window(window), **options}
+        if nodes := self._shape.nodes:
+            options = trees.masked(options, self._trees.view(self._shape.sequences, -1), nodes)
         if cache.k_scale is not None and cache.v_scale is not None:
             options["k_scale"], options["v_scale"] = cache.k_scale[layer], cache.v_scale[layer]
         if cache.window is not None:
@@ -123,7 +127,7 @@ class Step:
             return self._read(q, k_pages, v_pages, options)
 
     def _read(self, q: Tensor, k_pages: Tensor, v_pages: Tensor, options: dict[str, Any]) -> Any:
-        batch, tokens, _, even = self._shape
+        batch, tokens, _, even, _ = self._shape
         if not even:
             return attention_paged(
                 q, k_pages, v_pages, self._table, self._lengths, cu_seqlens_q=self.cu_seqlens, **options
