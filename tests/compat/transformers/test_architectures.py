@@ -34,6 +34,11 @@ def test_generate_batch_keeps_a_window_that_only_the_mask_has():
     assert_equal("phimoe", "generate_batch")
 
 
+@pytest.mark.parametrize("kind", ["diffllama", "gpt_oss"])
+def test_generate_batch_with_a_layer_that_reshapes_its_cached_values_or_has_sinks(kind):
+    assert_equal(kind, "generate_batch")
+
+
 def test_a_stray_is_causal_in_a_model_that_has_only_eager_attention():
     assert_equal("bridgetower", "whole")
 

@@ -218,6 +218,9 @@ class TestGeneration:
         assert [x.generated_tokens for x in results.values()] == expected
         assert problems
         assert ours.config._attn_implementation == "attentile"
+        if not transformers.__version__.startswith("5.17"):  # layers of full attention gather nothing
+            gathered = [x for x in problems if x.page_table is None and x.k.shape[1] > x.q.shape[1]]
+            assert any(x.page_table is not None for x in problems) and bool(gathered) == (kind == "gemma2")
 
 
 class TestCompiled:

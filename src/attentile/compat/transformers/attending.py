@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attentile.compat._handover import has_lead, pytorch_leads
-from attentile.compat.transformers import anatomy, choices, documents, marks
+from attentile.compat.transformers import anatomy, choices, documents, marks, pages
 from attentile.compat.transformers.pattern import Documents, Layout, Pattern, readable, real_keys
 from attentile.compat.transformers.refusals import refuse
 from attentile.core.band import UNBOUNDED, Band
@@ -86,6 +86,11 @@ def attend(
     if output_attentions:
         refuse("output_attentions, since it never forms the attention matrix")
 
+    if isinstance(key, pages.Unread) and position_bias is sinks is indices is block_indices is None:
+        settings = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "deterministic": deterministic}
+        out = pages.attend(query, key, value, attention_mask, dropout_p=dropout if module.training else 0.0, **settings)
+        if out is not None:
+            return out, None
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, which every row of the batch shares
         query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

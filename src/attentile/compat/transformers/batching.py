@@ -1,4 +1,4 @@
-"""Continuous batching (`generate_batch`), which gathers each layer's keys from its pages and packs them."""
+"""Continuous batching (`generate_batch`), which packs many requests into one row, and keeps their keys in pages."""
 
 import functools
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile.compat.transformers import anatomy, attending, documents
+from attentile.compat.transformers import anatomy, attending, documents, pages
 from attentile.compat.transformers.pattern import Documents, Layout, Pattern
 from attentile.compat.transformers.refusals import NAME, refuse
 from attentile.core.band import UNBOUNDED
@@ -67,15 +67,20 @@ def takes_masks(cache: Any) -> bool:
 
 
 def masks(model: Any, keywords: dict[str, Any]) -> Pattern | dict[str, Pattern]:
-    """What transformers makes for sdpa: a mask for each type of layer. Some models name their window nowhere else."""
+    """What transformers makes for sdpa: a mask for each type of layer. Some models name their window nowhere else.
+
+    It also replaces the cache among the keywords by one that gathers no keys for full attention.
+    """
     found, length = {}, keywords["input_ids"].shape[1]
-    for kind, pages in keywords["cache"].cache_allocators.items():
+    for kind, pool in keywords["cache"].cache_allocators.items():
         if kind not in ("full_attention", "sliding_attention"):
             refuse(f"generate_batch with layers of the type {kind}")
-        kv_length = keywords["read_index"][pages.index].shape[0] or length
+        kv_length = keywords["read_index"][pool.index].shape[0] or length
         offsets = keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"][kind]
-        window = pages.sliding_window if kind == "sliding_attention" else None
+        window = pool.sliding_window if kind == "sliding_attention" else None
         found[kind] = _mask(length, kv_length, *offsets, window, model.dtype)
+    if "full_attention" in found:
+        keywords["cache"] = pages.in_place(keywords, found["full_attention"])
     return found if len(found) > 1 else next(iter(found.values()))
 
 
