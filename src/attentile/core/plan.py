@@ -142,7 +142,7 @@ class Draft:
         """The call's `into`, or a buffer if that is None or narrower. The front fills `into` where that is needed."""
         if into is None or into.shape != shape:
             return self.buffer("out", dtype, *shape, fill=fill)
-        return Operand("into", Array.new(dtype, *shape))  # its own stride along an axis of size 1 may be anything
+        return Operand("into", into)
 
     def copy(self, x: Operand, dtype: str | None = None, width: int | None = None, factor: float = 1.0) -> Operand:
         *sizes, last = x.array.shape

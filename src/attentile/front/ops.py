@@ -64,7 +64,7 @@ def attend_into(out: Tensor | None, problem: Problem, backend: str | None, packe
         if is_direct(out) and is_direct(*problem.arrays().values()):
             outputs.check_memory(out, problem)
             if outputs.is_writable(out):
-                problem.into = out.unsqueeze(0) if packed else out
+                problem.into = out.view(-1).view(problem.out_shape)  # an axis of size 1 had any stride
     result, lse = attend(problem, backend)
     if out is None:
         out = result.squeeze(0) if packed else result
