@@ -140,7 +140,7 @@ def store(
     if k_pages.numel() and all(x.dtype != torch.float64 and indexing.on_triton(pages) for x, pages, _ in writes):
         from attentile.front import transfer_kernel
 
-        k, v = (x if x is None else _apart(x, k_pages, v_pages) for x in (k, v))
+        k, v = _apart(k, k_pages, v_pages), None if v is None else _apart(v, k_pages, v_pages)
         tensors = transfer_kernel.Tensors(k, k_pages, v, v_pages, slots, k_scale, v_scale)
         transfer_kernel.launch(tensors, _code())
         private.mark_changed([pages for _, pages, _ in writes])

@@ -82,7 +82,7 @@ def masked(options: dict[str, Any], numbers: Tensor, nodes: int) -> dict[str, An
             raise NotImplementedError(f"a step with trees takes no {name}, which would not get the nodes' positions")
     if not options["causal"]:
         raise ValueError("causal must be True in a step with trees")
-    roots, (places, ranks, ends) = numbers[:, 0], numbers[:, 1:].split(nodes, 1)
+    roots, (places, ranks, ends) = numbers[:, 0], torch.split(numbers[:, 1:], nodes, 1)
     left = UNBOUNDED if options["window"] is None else arguments.reaches(options["window"])[0]
 
     def mask(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
