@@ -28,7 +28,7 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_source_file(wheel):
-    files = (x for x in (ROOT / "src/attentile").rglob("*") if x.is_file() and "__pycache__" not in x.parts)
+    files = (x for x in (ROOT / "src").rglob("*") if x.is_file() and "__pycache__" not in x.parts)
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == {x.relative_to(ROOT / "src").as_posix() for x in files}
