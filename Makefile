@@ -11,6 +11,7 @@ OLDEST := .venv/oldest-transformers
 OLDEST_TORCH := .venv/oldest-torch
 CONDA := build/conda-client
 JAX := build/jax
+VLLM := .venv/vllm
 ADAPTER_TESTS := $(addprefix tests/compat/transformers/test_,models.py architectures.py packing.py)
 CORE_TESTS := tests/core tests/front tests/compat/sdpa tests/compat/test_tracing.py tests/kvcache/test_cache.py \
 	tests/conformance/test_lazy.py tests/conformance/test_variants.py --ignore tests/front/backends
@@ -18,7 +19,7 @@ KERNELS := $(shell find src -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -n
 PARALLEL := --numprocesses logical --maxprocesses 16 --dist worksteal
 SLOW := slow or pretrained
 
-.PHONY: demo test test-slow test-jax test-oldest test-oldest-torch sweep sweep-oldest lint format wheel plots
+.PHONY: demo test test-slow test-jax test-oldest test-oldest-torch test-vllm sweep sweep-oldest lint format wheel plots
 .PHONY: guide guide-serve guide-check guide-data
 
 demo: .venv/.installed
@@ -41,6 +42,9 @@ test-oldest: $(OLDEST)/.installed
 
 test-oldest-torch: $(OLDEST_TORCH)/.installed
 	$(OLDEST_TORCH)/bin/python -m pytest -m "not ($(SLOW))" $(CORE_TESTS) $(ARGS)
+
+test-vllm: $(VLLM)/.installed
+	PYTHONPATH=$(VLLM) VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 $(BIN)/python -m pytest tests/compat/vllm $(ARGS)
 
 sweep: .venv/.installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/python tests/helpers/sweep.py $(ARGS)
@@ -115,6 +119,10 @@ $(BIN)/python:
 
 $(OLDEST)/.installed: | .venv/.installed-dev
 	$(PIP) --upgrade --target $(OLDEST) "transformers==5.17.0"
+	touch $@
+
+$(VLLM)/.installed: tests/compat/vllm/requirements.txt | .venv/.installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-compile --target $(VLLM) --requirement $<
 	touch $@
 
 $(OLDEST_TORCH)/.installed: pyproject.toml | $(BIN)/python
