@@ -24,7 +24,7 @@ from attentile.tools.bench.settings import Settings
 from attentile.tools.bench.steps import SuiteStep
 from attentile.tools.workload import DTYPES
 
-_ROTATED_BYTES = 200 << 20  # four times an H100's L2
+ROTATED_BYTES = 200 << 20  # four times an H100's L2
 _MOST_COPIES = 64
 _GRAPH_CALLS = 4  # at least, so that the start of a replay counts for little
 _ROWS_CHECKED = 16  # of each sequence
@@ -113,7 +113,7 @@ def _measure(
     section: str, case: _Case, methods: Sequence[_Method], memory_bound: bool, settings: Settings, device: torch.device
 ) -> Iterator[contest.Cell]:
     batch = _draw(case, device)
-    copies = min(-(-_ROTATED_BYTES // min(case.bytes(x.fp8) for x in methods)), _MOST_COPIES)
+    copies = min(-(-ROTATED_BYTES // min(case.bytes(x.fp8) for x in methods)), _MOST_COPIES)
     calls = max(copies, _GRAPH_CALLS) if device.type == "cuda" else copies
     runners = [
         contest.Runner(
@@ -154,15 +154,18 @@ def _backend(batch: _Batch, name: str | None) -> str:
 
 
 def _rotation(batch: _Batch, method: _Method, copies: int, calls: int) -> Callable[[], Tensor]:
+    return in_turn([method.lay_out(batch) for _ in range(copies)], calls, batch.q.device)
+
+
+def in_turn(readers: Sequence[Callable[[], Tensor]], calls: int, device: torch.device) -> Callable[[], Tensor]:
     """One call that stands for `calls` of them, and gives the last one's output."""
-    readers = [method.lay_out(batch) for _ in range(copies)]
 
     def run() -> Tensor:
         for n in range(calls):
-            out = readers[n % copies]()
+            out = readers[n % len(readers)]()
         return out
 
-    if not batch.q.is_cuda:
+    if device.type != "cuda":
         return run
     readers[0]()  # cuDNN plans at its first call
     graph = torch.cuda.CUDAGraph()

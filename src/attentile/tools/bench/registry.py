@@ -21,6 +21,7 @@ SUITES = {
     "sparse": "sparse:steps",
     "fp8": "fp8:steps",
     "decode": "decode:steps",
+    "serving": "serving:steps",
     "ring": "ring:steps",
     "peak": "peak:steps",
     "yardsticks": "yardsticks:steps",
