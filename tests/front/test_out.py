@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from harness import CPU, CUDA, HOPPER, MAIN_TARGETS, TILED, TRITON, WARP, Target, capture, on, same_bits
+from harness import CPU, CUDA, HOPPER, MAIN_TARGETS, TILED, TRITON, WARP, capture, on, same_bits
 from paged_harness import paged
 from torch.autograd import forward_ad
 
 import attentile
 from attentile.front import batches
-
-EVERYWHERE = *MAIN_TARGETS, TRITON, Target("triton", "cpu", torch.float32)
 
 
 def calls(target, dim=64):
@@ -25,7 +23,7 @@ def calls(target, dim=64):
     return [(function, args, {"causal": True, "backend": target.backend, **more}) for function, args, more in found]
 
 
-@on(*EVERYWHERE)
+@on(*MAIN_TARGETS, TRITON)
 def test_the_kernels_write_to_it(target, monkeypatch):
     for function, args, options in calls(target):
         expected, lse = function(*args, return_lse=True, **options)

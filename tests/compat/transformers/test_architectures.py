@@ -36,6 +36,8 @@ def test_generate_batch_keeps_a_window_that_only_the_mask_has():
 
 @pytest.mark.parametrize("kind", ["diffllama", "gpt_oss"])
 def test_generate_batch_with_a_layer_that_reshapes_its_cached_values_or_has_sinks(kind):
+    if transformers.__version__.startswith("5.17"):
+        pytest.skip("this release's layers never see their cached values")
     assert_equal(kind, "generate_batch")
 
 
