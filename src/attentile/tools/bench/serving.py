@@ -198,6 +198,7 @@ def _ours(settings: Settings, batch: _Batch) -> Callable[[], Tensor]:
         "window": (step.window - 1, 0) if step.window else None,
         "cu_seqlens_q": offsets if step.chunk else None,
     }
+    options["shared_prefixes"] = step.shared > 0
     return functools.partial(attentile.attention_paged, q if step.chunk else batch.by_sequence, *layout, **options)
 
 
