@@ -3,6 +3,7 @@
 import enum
 
 import pytest
+from harness import record_problems
 from kvcache_harness import feed, new_cache, run
 
 PROMPT = list(range(100, 109))  # two full pages, and a token
@@ -118,3 +119,16 @@ def test_a_sequence_may_go_another_way_than_its_prompt(how):
     feed(cache, {a: 4}, 1)
     cache.remember(a, other)
     assert (reused(cache, other), reused(cache)) == (8, 4)
+
+
+@pytest.mark.parametrize(("least", "hinted"), [(1, True), (1 << 20, False)])
+def test_a_step_reads_shared_prefixes_once_where_that_pays(least, hinted, monkeypatch):
+    monkeypatch.setattr("attentile.kvcache.cache._LEAST_SAVED", least)
+    cache = new_cache()
+    a, other = cache.add(), cache.add()
+    feed(cache, {a: 9, other: 5}, 1)
+    twin, seen = cache.fork(a), record_problems(monkeypatch)
+    feed(cache, {a: 1, other: 1, twin: 1}, 1)
+    assert not any(x.shared_prefixes for x in seen)  # only neighbours share
+    feed(cache, {a: 1, twin: 1, other: 1}, 1)
+    assert seen[-1].shared_prefixes == hinted

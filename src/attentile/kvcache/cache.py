@@ -14,10 +14,12 @@ from attentile.front.problem import FP8
 from attentile.kvcache import checks, trees
 from attentile.kvcache.allocator import Allocator, Copies
 from attentile.kvcache.device import queue_for
-from attentile.kvcache.holding import Tree, refresh
+from attentile.kvcache.holding import Holding, Tree, refresh, shared_pages
 from attentile.kvcache.indices import Packed, Shape, Tables, pack
 from attentile.kvcache.progress import Gap, Progress, Replays, refuse_gaps
 from attentile.kvcache.step import Step
+
+_LEAST_SAVED = 128 << 20  # bytes of a layer's reads, from which shared prefixes are worth their launches
 
 
 class PagedCache:
@@ -271,6 +273,11 @@ class PagedCache:
         self._allocator.check_room(growing)
         return shape, gaps, earlier
 
+    def _sharing_pays(self, holdings: list[Holding]) -> bool:
+        """Whether reading shared prefixes once saves a layer more than finding them costs."""
+        width = self.head_dim + self.value_dim
+        return shared_pages(holdings) * self.page_size * self.kv_heads * width * self.dtype.itemsize >= _LEAST_SAVED
+
     def _grow(
         self, counts: dict[int, int], grown: dict[int, Tree], shape: Shape, gaps: list[Gap], into: Step | None
     ) -> Step:
@@ -284,6 +291,7 @@ class PagedCache:
             packed = pack(extended, shape, self.page_size, progress.serial, self._queue)
             if into is None:
                 step = Step(self, shape, packed.vectors, self._table(packed, shape, progress), marks, progress)
+                step._shares = self._sharing_pays([holding for holding, _ in extended])
             else:
                 step, step._progress = into, progress
                 step._vectors.copy_(packed.vectors)

@@ -1,5 +1,7 @@
 """One sequence: its pages, and what is known of the tokens in them."""
 
+import bisect
+import itertools
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -65,3 +67,14 @@ def refresh(holdings: Iterable[Holding], wait: bool = False) -> set[Progress]:
     for step in steps:
         step.refresh(wait)
     return steps
+
+
+def shared_pages(holdings: Iterable[Holding]) -> int:
+    """How many pages, in all, sequences have in common with the one before them. Only a prefix is ever shared."""
+
+    def common(a: "array[int]", b: "array[int]") -> int:
+        if not (a and b) or a[0] != b[0]:
+            return 0
+        return bisect.bisect(range(min(len(a), len(b))), False, key=lambda i: a[i] != b[i])
+
+    return sum(common(a.pages, b.pages) for a, b in itertools.pairwise(holdings))

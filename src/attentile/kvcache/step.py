@@ -81,6 +81,7 @@ class Step:
         _, self._slots, self._lengths, self.positions, self.cu_seqlens, self._evicted, self._trees = parts
         self._marks, self._marks_tensor, self._progress = marks, share(marks), progress
         self._replays: Replays | None = None  # only a static step has them
+        self._shares = False  # whether its sequences share enough pages for `shared_prefixes` to pay
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor | None = None, *, window: Window | None = None, **options: Any
@@ -118,6 +119,8 @@ class Step:
         if not ops.is_direct(k, v):
             _store_op(cache.k, None if v is None else cache.v, self._marks_tensor, layer, slots, k, v, *scales)
             return self._read(q, cache.k[layer], cache.v[layer], options)
+        if self._shares:  # not in a graph, which must serve any step
+            options.setdefault("shared_prefixes", True)
         k_pages, v_pages = cache.k[layer], cache.v[layer]
         pages = k_pages, None if v is None else v_pages
         with self._progress.queue.lock:  # until the pages have been read, no other thread may give them away

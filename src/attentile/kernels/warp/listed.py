@@ -15,7 +15,7 @@ from attentile.variants import graph
 class Tiling(NamedTuple):
     fan: int  # heads to a tile
     height: int  # and queries of each
-    count: int  # tiles to a list, of those heads
+    per_list: int  # tiles to a list, of those heads
 
 
 def declines(call: Call) -> str | None:
@@ -45,7 +45,7 @@ def number(job: Job, tiles: Tiling, heads: int) -> tuple[Value, int]:
     assert call.selection is not None
     if call.queries.offsets is not None:
         return job.number(call.queries, call.q.shape[1], 1, heads)
-    return numbering(call.batch, heads, call.selection.shape[2] * tiles.count, 1)
+    return numbering(call.batch, heads, call.selection.shape[2] * tiles.per_list, 1)
 
 
 def lists(job: Job, tiles: Tiling) -> Value:
@@ -55,7 +55,7 @@ def lists(job: Job, tiles: Tiling) -> Value:
     return {
         **{"data": Address("selection"), "heads": heads, "lists": count, "length": length},
         **{"sharers": divisor(call.q.shape[2] // heads), "query_block": _sharing_queries(call)},
-        **{"tiles": divisor(tiles.count), "key_block": divisor(call.key_block)},
+        **{"tiles": divisor(tiles.per_list), "key_block": divisor(call.key_block)},
     }
 
 
@@ -83,7 +83,8 @@ def plan_backward(job: Job) -> Plan:
     job.launch(spec, spec.kernel, arguments, Grid(blocks, spec.threads, spec.shared_bytes))
     if call.indexed:
         job.check_indices(spec, arguments, early=False)
-    return gradients.finish(job, d_q, *(job.converted(x, call.result_type) for x in (d_k, d_v)), given)
+    d_k, d_v = (job.converted(x, call.result_type) for x in (d_k, d_v))
+    return gradients.finish(job, d_q, d_k, d_v, given)
 
 
 def _sharing_heads(job: Job) -> int:
