@@ -34,7 +34,7 @@ def test_a_green_context(target):
 
 
 @on(HOPPER)
-@pytest.mark.parametrize("shape", ["2000, batch=1", "1, 20000, batch=1"], ids=["tile counters", "scratch"])
+@pytest.mark.parametrize("shape", ["2000, batch=1, heads=20", "1, 20000, batch=1"], ids=["tile counters", "scratch"])
 def test_two_threads_on_their_default_streams(target, shape):
     """Both streams have one handle. Each thread's kernels are held back, so that they overlap the other's."""
     script = f"""

@@ -82,3 +82,11 @@ def test_wide_heads_are_declined_only_in_fp8():
     assert hopper.declines(call(99, dim=512)) is None
     assert "from 1 to 256 in FP8" in hopper.declines(call(99, dim=512, quantize=True))
     assert "from 1 to 512" in hopper.declines(call(99, dim=520))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 4096), (128, 128)], ids=["decode", "forward"])
+def test_blocks_that_would_share_a_multiprocessor_leave_the_spare_ones_free(queries, keys):
+    given = call(queries, keys, batch=64, dim=64)
+    assert launches(given)[0].geometry.blocks > 132
+    grid = launches(dataclasses.replace(given, spare_multiprocessors=8))[0].geometry
+    assert grid.blocks <= 124 and grid.shared_bytes > 200_000

@@ -20,7 +20,7 @@ def add(job: Job, results: Value, few: int, fewest_keys: int, earlier: Value) ->
     traits = call.k.itemsize == 1, job.hooks, call.dropout_p != 0, earlier is not None
     spec = specs.decode_spec(job.bf16, job.d, job.dv, *traits)
     usual_rows = call.group * (rows if call.queries.offsets is None else 1)
-    resident = job.multiprocessors * spec.blocks
+    resident, shared_bytes = job.residency(spec)
     team, teams = specs.decode_teams(kv_heads * ceil_div(usual_rows, 64), call.batch, resident)
     blocks = team * teams
 
@@ -55,7 +55,7 @@ def add(job: Job, results: Value, few: int, fewest_keys: int, earlier: Value) ->
         },
     )
     threads = 384 if spec.latent or (spec.fp8 and spec.blocks == 1) else 256
-    job.launch(spec, "decode", arguments, Grid(blocks, threads, spec.shared_bytes, early=True))
+    job.launch(spec, "decode", arguments, Grid(blocks, threads, shared_bytes, early=True))
     if split or call.indexed:
         warps = max(blocks * packed_rows * ceil_div(spec.dv, 128), 1)
         job.launch(spec, "merge", arguments, Grid(ceil_div(32 * warps, HELPER_THREADS), early=True))

@@ -34,7 +34,8 @@ def add(job: Job, results: Value, few: int, merges: bool = False, in_turn: bool 
     queries_per_key = entries * rows * heads // math.prod(k.array.shape[:3])
     section = specs.forward_section(job.multiprocessors, queries_per_key, rows > spec.outer_rows or call.group > 1)
     row_tiles = entries * ceil_div(rows, spec.outer_rows) + (call.batch - 1) * (call.queries.offsets is not None)
-    work, resident = row_tiles * heads // spec.fan * spec.slices * most, job.multiprocessors * spec.blocks  # at most
+    work = row_tiles * heads // spec.fan * spec.slices * most  # at most
+    resident, shared_bytes = job.residency(spec)
     order = {"heads": heads // spec.fan, "section": section, "tail": 2 * job.multiprocessors, "few": few}
     cutting, tiles = _cutting(job, fill) if most > 1 else None, TileMap(job, spec)
     arguments = job.pack(
@@ -52,7 +53,7 @@ def add(job: Job, results: Value, few: int, merges: bool = False, in_turn: bool 
         },
     )
     tiles.build(arguments)
-    grid = Grid(min(work, resident), 128 * (spec.groups + 1), spec.shared_bytes, early=True)
+    grid = Grid(min(work, resident), 128 * (spec.groups + 1), shared_bytes, early=True)
     job.launch(spec, spec.kernel, arguments, grid)
     if cutting:
         warps = call.queries.slots(rows, call.batch, 1) * cutting["warps"]

@@ -8,7 +8,7 @@ from attentile.core.layout import Spans
 from attentile.core.plan import Descriptor, Operand
 from attentile.kernels.cuda import hooks, job
 from attentile.kernels.cuda.job import Value, byte_strides
-from attentile.kernels.hopper.specs import RAGGED_ROWS, streams_bias
+from attentile.kernels.hopper.specs import RAGGED_ROWS, SHARED_BYTES, Spec, streams_bias
 from attentile.variants import graph
 
 
@@ -20,6 +20,15 @@ class Job(job.Job):
     def __init__(self, call: Call, gpu: Gpu) -> None:
         super().__init__(call, gpu.multiprocessors)
         self.gpu, self.bf16, self.fp8 = gpu, call.q.dtype != "float16", call.quantize or call.q.dtype == FP8
+
+    def residency(self, spec: Spec) -> tuple[int, int]:
+        """How many thread blocks the card holds, and the shared memory to launch each with.
+
+        Blocks that share multiprocessors would spread over those that are to stay free too.
+        """
+        if self.call.spare_multiprocessors:
+            return self.multiprocessors, SHARED_BYTES
+        return self.multiprocessors * spec.blocks, spec.shared_bytes
 
     def source(self, x: Operand, spans: Spans, box_rows: int, box_heads: int = 1) -> Value:
         """For TMA, which copies `box_rows` rows of each of `box_heads` heads at a time."""
