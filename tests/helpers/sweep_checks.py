@@ -383,9 +383,14 @@ def packed_images(subject):
     return _packed_run(subject, [first, second], packed | marks["every keyword"], ids, False)
 
 
+def _stable_topk(x, k, dim=-1, largest=True, sorted=True):
+    """An indexer's scores often tie at 0. Which of those `topk` takes depends on where in the row a document lies."""
+    return torch.return_types.topk([y.narrow(dim, 0, k) for y in x.sort(dim=dim, descending=largest, stable=True)])
+
+
 def _packed_run(subject, documents, packed, ids, train):
     def finish(model, compute):
-        with _training(model) if train else torch.no_grad():
+        with _training(model) if train else torch.no_grad(), unittest.mock.patch("torch.Tensor.topk", _stable_topk):
             return with_gradients(model, compute()) if train else compute()
 
     def run(model, inputs=packed):

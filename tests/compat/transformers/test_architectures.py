@@ -23,10 +23,10 @@ def subject(name):
     return sweep_checks.Subject(name)
 
 
-def assert_equal(name, *checks):
+def assert_equal(name, *checks, verdicts=(sweep_checks.EQUAL,)):
     for check in checks:
         verdict, reason = subject(name).judge(sweep_checks.CHECKS[check])
-        assert verdict == sweep_checks.EQUAL, f"{check}: {reason}"
+        assert verdict in verdicts, f"{check}: {reason}"
 
 
 def test_generate_batch_keeps_a_window_that_only_the_mask_has():
@@ -65,13 +65,20 @@ class TestModelsThatChooseTheirKeys:
         ],
     )
     def test_they_equal_eager_attention(self, name):
-        if not hasattr(transformers.masking_utils, "build_attention_mask_from_topk"):
-            pytest.skip(f"transformers {transformers.__version__} lays these models out differently")
-        assert_equal(name, "left padding", "backward", "generate, default cache", "generate, static cache")
+        older = not hasattr(transformers.masking_utils, "build_attention_mask_from_topk")
+        if older and name in ("glm5_next", "qwen4_exp"):
+            pytest.skip(f"in transformers {transformers.__version__}, its layers make a mask of their lists")
+        assert_equal(name, "whole", "right padding", "backward")
+        # The older MiniMax-M3 may choose only blocks of left padding. Eager attention then averages over masked keys.
+        verdicts = sweep_checks.EQUAL, *([sweep_checks.QUALIFIED] if older and name.startswith("minimax") else [])
+        assert_equal(name, "left padding", "generate, default cache", "generate, static cache", verdicts=verdicts)
         with attentile.explain() as report:
             sweep_checks.outputs(subject(name).ours, subject(name).inputs)
         assert any("selection" in x.kind.options for x in report.rows)
-        assert subject(name).judge(sweep_checks.CHECKS["packed, position_ids"])[0] == sweep_checks.REFUSED
+        if older and not name.startswith("minimax"):  # their indexers are then given the mask, which has the documents
+            assert_equal(name, "packed, position_ids", "packed, cu_seq_lens", "packed, backward")
+        else:
+            assert subject(name).judge(sweep_checks.CHECKS["packed, position_ids"])[0] == sweep_checks.REFUSED
 
     def test_lists_are_never_handed_to_pytorch(self, monkeypatch):
         monkeypatch.setattr(attending, "has_lead", lambda query: False)

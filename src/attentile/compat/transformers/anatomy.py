@@ -14,6 +14,7 @@ from torch import nn
 
 _POSITION_TABLE = re.compile(r"pos(ition(al)?)?s?_?(emb|enc)|embed_pos|wpe")
 _N_GRAMS = re.compile(r"hash|n_?gram")
+_POOLS = re.compile(r"pool|compress|block")
 _CACHE_ARGUMENT = re.compile(r"cache|cache_params|past_key_values?")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -77,7 +78,20 @@ def _mixes_tokens(module: nn.Module) -> bool:
         return True
     if not _reads_cache(type(module)) or any(calls_interface(type(x)) for x in module.modules()):
         return False
+    if _ranks_under_the_mask(module):
+        return False
     return not any(_reads_cache(type(x)) for x in module.modules() if x is not module)  # or the inner one is the mixer
+
+
+def _ranks_under_the_mask(module: nn.Module) -> bool:
+    """Whether it is an indexer that masks a score for each key and takes the best, and so stays within a document.
+
+    One that pools its keys would pool across documents. So would one that knows only which tokens are padding.
+    """
+    names = inspect.unwrap(type(module).forward).__code__.co_names
+    if not {"update_indexer", "masked_fill", "topk"} <= set(names) or any(map(_POOLS.search, (*names, *vars(module)))):
+        return False
+    return "attention_mask" in arguments(type(module))
 
 
 def _slides(module: nn.Module) -> bool:

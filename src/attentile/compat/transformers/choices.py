@@ -9,7 +9,7 @@ from attentile.compat.transformers import anatomy, masking
 from attentile.compat.transformers.pattern import Layout, Pattern
 from attentile.compat.transformers.refusals import refuse
 from attentile.core.band import UNBOUNDED
-from attentile.core.layout import Spans
+from attentile.core.layout import WHOLE, Spans
 from attentile.front.selection import Selection
 
 
@@ -56,12 +56,15 @@ def tokens(indices: Tensor, attention_mask: Any) -> tuple[Selection, Tensor | No
 def blocks(
     module: Any, indices: Tensor, attention_mask: Any, counts: Tensor | None, shape: tuple[int, int, int, int]
 ) -> tuple[Layout, Selection]:
-    """The causal band, and the Selection of `(batch, Hk, queries, K)` blocks without their padding.
+    """The Layout, and the Selection of `(batch, Hk, queries, K)` blocks without their padding.
 
-    `counts` is `(batch, slots + 1)`: how many real tokens lie before each slot of the cache. It ends at the last query,
-    so the slots that a static cache has not filled stand at its front, and count down from -1.
+    Older releases of transformers pass the model's mask on. Newer ones have `counts`, `(batch, slots + 1)`: how many
+    real tokens lie before each slot of the cache. It ends at the last query, so the slots that a static cache has not
+    filled stand at its front, and count down from -1.
     """
     size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if size is not None and attention_mask is not None and len(attention_mask.shape) == 4:
+        return _under_mask(Selection(indices, key_block=size), attention_mask, shape)
     if size is None or attention_mask is not None or not isinstance(counts, Tensor) or counts.dim() != 2:
         refuse("block_indices from a layer that is not laid out as MiniMax-M3's is")
     unfilled, (_, _, queries, keys) = -counts[:, :1], shape
@@ -69,3 +72,15 @@ def blocks(
     real = counts.diff().gather(1, slots) > 0
     positions = Spans(None, None, None, counts.shape[1] - 1 - queries - unfilled[:, 0])
     return Layout(-UNBOUNDED, 0, positions), Selection(indices, key_block=size) & real[:, None, None]
+
+
+def _under_mask(selection: Selection, mask: Any, shape: tuple[int, int, int, int]) -> tuple[Layout, Selection]:
+    """As in the model's eager attention, a mask of floats keeps the keys where it is 0."""
+    if isinstance(mask, Pattern):
+        plain = mask.documents is None and mask.layout.mask is None
+        if plain and mask.shape == shape and mask.device == selection.indices.device:
+            # Padding is no span here, since a list may not name a block past its sequence's end.
+            layout = mask.layout.placed(mask.layout.queries, WHOLE)
+            return layout, selection if mask.real is None else selection & mask.real[:, None, None]
+        mask = mask.tensor().to(selection.indices.device)
+    return Layout(), selection & (mask == 0 if isinstance(mask, Tensor) and mask.is_floating_point() else mask)
