@@ -1,10 +1,12 @@
 """A call that was seen before skips its checks. It must give what the whole way gives, whatever has changed."""
 
+import functools
 import random
 
 import pytest
 import torch
 from harness import CPU, CPU_BF16, HOPPER, WARP, on, same_bits
+from torch.utils.checkpoint import checkpoint
 
 import attentile
 from attentile.front import batches, dispatch, shortcut
@@ -173,3 +175,79 @@ def test_signatures_do_not_pile_up(target, monkeypatch):
     for scale in range(30):
         attentile.attention(x, x, x, scale=scale)
     assert 0 < len(shortcut._known) <= 9
+
+
+class TestTraining:
+    """A repeat has a node of its own, which takes the caller's tensors as they are laid out."""
+
+    LAYOUTS = {  # noqa: RUF012
+        "rows first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        "heads first": lambda x: x,
+        "one head for all": lambda x: x[:, :1].expand_as(x),
+        "one row for all": lambda x: x[:, :1, :1].expand_as(x),
+    }
+
+    @staticmethod
+    def derivatives(function, tensors, needs, d_out, order=1):
+        leaves = [x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
+        wanted = [x for x in leaves if x.requires_grad]
+        torch.manual_seed(0)
+        results = function(*leaves)
+        results = (results,) if isinstance(results, torch.Tensor) else results
+        seeds = [d_out.view(-1)[: x.numel()].view(x.shape).to(x.dtype) for x in results]
+        found = torch.autograd.grad(results, wanted, seeds, create_graph=order > 1)
+        if order > 1:
+            found = torch.autograd.grad(sum(x.square().sum() for x in found), wanted)
+        return type(results[0].grad_fn).__name__, [*results, *found]
+
+    def check(self, target, function, shapes, needs, layout=lambda x: x, order=1):
+        """The node of a repeat, whose results must be those of a first call on the same new tensors."""
+        torch.manual_seed(1)
+        first, second = ([layout(normal(target, *shape)) for shape in shapes] for _ in range(2))
+        d_out = normal(target, 1 << 14)
+        expected = self.derivatives(function, second, needs, d_out, order)[1]
+        for tensors in (first, first, second):
+            node, results = self.derivatives(function, tensors, needs, d_out, order)
+        torch.testing.assert_close(results, expected)
+        assert results[0].stride() == expected[0].stride()
+        return node
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    @pytest.mark.parametrize("needs", [(True, True, True), (False, False, True)])
+    def test_each_gradient_reaches_its_own_element(self, target, layout, needs):
+        """There are as many heads as rows, so that a wrong order of the two has the right shape."""
+        sdpa = functools.partial(attentile.scaled_dot_product_attention, dropout_p=0.2, is_causal=True)
+        node = self.check(target, sdpa, [(2, 5, 5, 64)] * 3, needs, self.LAYOUTS[layout])
+        assert node == "_RepeatBackward" or "for all" in layout
+
+    @pytest.mark.parametrize("order", [1, 2])
+    def test_the_lse_and_a_bias(self, target, order):
+        def attend(q, k, v, bias):
+            return attentile.attention(q, k, v, bias=bias, return_lse=True)
+
+        shapes = [(2, 9, 2, 64), (2, 7, 1, 64), (2, 7, 1, 64), (9, 7)]
+        assert self.check(target, attend, shapes, [True] * 4, order=order) == "_RepeatBackward"
+
+    def test_a_second_derivative_passes_through_the_lse_that_nobody_got(self, target):
+        sdpa = attentile.scaled_dot_product_attention
+        assert self.check(target, sdpa, [(2, 3, 5, 64)] * 3, [True] * 3, order=2) == "_RepeatBackward"
+
+    def test_arguments_that_share_their_memory_keep_their_own_gradients(self, target):
+        x, d_out = normal(target, 2, 1, 9, 2, 64)
+        expected = self.derivatives(attentile.attention, [x, x.clone(), x.clone()], [True] * 3, d_out)[1]
+        for _ in range(3):
+            torch.testing.assert_close(self.derivatives(attentile.attention, [x] * 3, [True] * 3, d_out)[1], expected)
+
+    def test_a_checkpoint_recomputes_a_first_call(self, target):
+        sdpa, (*tensors, d_out) = attentile.scaled_dot_product_attention, normal(target, 4, 2, 5, 5, 64)
+        checkpointed = functools.partial(checkpoint, sdpa, use_reentrant=False)
+        first = self.derivatives(checkpointed, tensors, [True] * 3, d_out)[1]
+        torch.testing.assert_close(first, self.derivatives(sdpa, tensors, [True] * 3, d_out)[1])
+
+    def test_a_change_in_place_is_noticed(self, target):
+        q, k, v = (x.clone() for x in normal(target, 3, 1, 9, 2, 64).requires_grad_())
+        attentile.attention(q, k, v)
+        out = attentile.attention(q, k, v)
+        k.mul_(2)
+        with pytest.raises(RuntimeError, match="inplace"):
+            out.sum().backward()

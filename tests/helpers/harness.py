@@ -211,6 +211,7 @@ def force_filling(monkeypatch, cuts: int) -> None:
 def record_problems(monkeypatch) -> list[Problem]:
     """A list that gains each Problem given to `ops.attend`. The calls still run."""
     seen, attend = [], ops.attend
+    monkeypatch.setattr(shortcut, "_learn", lambda *_: None)  # or a repeated call would not come by
     monkeypatch.setattr(ops, "attend", lambda problem, name: seen.append(problem) or attend(problem, name))
     return seen
 

@@ -1,6 +1,5 @@
 """Attention's derivatives, of any order and in either mode, for autograd and torch.func."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,43 +11,39 @@ from attentile.front import dispatch, operators, private
 from attentile.front.backends.tiled.derivatives import Order
 from attentile.front.operands import CAPTURED, SINKS, STATS, from_operator, join, setting, split, to_operator
 from attentile.front.problem import Problem
-from attentile.front.shortcut import shortcut
 from attentile.variants import compose, graph
 
 
 def attend(problem: Problem, backend: str | None) -> Sequence[Tensor]:
-    """For plain tensors, or those of a transform. It gives the output and the LSE first."""
+    """Under a transform. It gives the output and the LSE first."""
     tensors, settings = split(problem, backend)
-    if private.is_transformed():
-        return _Attention.apply(_Context(settings, len(tensors)), *tensors)  # type: ignore[no-any-return, no-untyped-call]
-    passes = _passes(settings, len(tensors), repr(settings[-1]))
-    return _EagerAttention.apply(passes, problem.new_stats, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    return _Attention.apply(Context(settings, len(tensors)), *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
 @dataclass(frozen=True)
-class _Context:
+class Context:
     """What an autograd.Function takes beside tensors. Not a tuple, which torch.func would look into."""
 
     settings: tuple[Any, ...]
     count: int  # of the problem's tensors
     orders: tuple[Order, ...] = ()  # they count q, k, v, the sinks, and then the captured tensors and the rest
 
-    def then(self, reverse: bool, needs: Sequence[bool]) -> tuple["_Context", list[int]]:
+    def then(self, reverse: bool, needs: Sequence[bool]) -> tuple["Context", list[int]]:
         """One more derivative, and the places of the arguments that it is by. Kernels always do q, k and v."""
         if (self.orders or not reverse) and setting(self.settings, "quantize"):
             raise NotImplementedError("precision='fp8' has first gradients only: no forward mode, and no higher orders")
         places = [x for x, need in enumerate(needs) if (x <= SINKS or x >= CAPTURED) and (need or x < SINKS)]
         by = tuple([x if x <= SINKS else x - CAPTURED + SINKS + 1 for x in places])
-        return _Context(self.settings, self.count, (*self.orders, Order(reverse, by))), places
+        return Context(self.settings, self.count, (*self.orders, Order(reverse, by))), places
 
 
-def _forward(context: _Context, *tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(context: Context, *tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
     if operators.are_plain(*tensors):
         return operators.attend_with_stats(*join(tensors, context.settings))
     return operators.attention(*to_operator(tensors, context.settings))  # type: ignore[no-any-return]
 
 
-def _derivative(context: _Context, *args: Any) -> tuple[Tensor, ...]:
+def derivative(context: Context, *args: Any) -> tuple[Tensor, ...]:
     """Takes the problem's tensors, the output, the LSE, and the cotangents or tangents of each order."""
     tensors, (out, lse, *given) = args[: context.count], args[context.count :]
     if len(context.orders) > 1:
@@ -63,14 +58,12 @@ def _derivative(context: _Context, *args: Any) -> tuple[Tensor, ...]:
         growth = _sink_weights(join(tensors, context.settings)[0], lse) * d_sinks[:, None]
         return (d_out - growth.mT[..., None] * out).to(out.dtype), d_lse + growth
     if operators.are_plain(*args):
-        gradients = dispatch.backward(*join(tensors, context.settings, wanted), out, lse, *given)
+        found = dispatch.backward(*join(tensors, context.settings, wanted), out, lse, *given)
     else:
-        gradients = tuple(
-            operators.attention_backward(out, lse, *given, wanted, *to_operator(tensors, context.settings))
-        )
+        found = tuple(operators.attention_backward(out, lse, *given, wanted, *to_operator(tensors, context.settings)))
     if SINKS not in by:
-        return gradients
-    return *gradients[:SINKS], sink_gradient(join(tensors, context.settings)[0], out, lse, *given), *gradients[SINKS:]
+        return found
+    return *found[:SINKS], sink_gradient(join(tensors, context.settings)[0], out, lse, *given), *found[SINKS:]
 
 
 def _sink_weights(problem: Problem, lse: Tensor) -> Tensor:
@@ -89,7 +82,7 @@ def sink_gradient(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_l
     return (_sink_weights(problem, lse) * pull).sum((0, 2))
 
 
-def _save(ctx: Any, context: _Context, tensors: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
+def _save(ctx: Any, context: Context, tensors: Sequence[Any], results: Sequence[Tensor]) -> tuple[Any, ...]:
     out, lse, stats = results
     saved = *tensors[:STATS], stats, *tensors[STATS + 1 :], out, lse
     ctx.save_for_backward(*saved)
@@ -99,24 +92,26 @@ def _save(ctx: Any, context: _Context, tensors: Sequence[Any], results: Sequence
     return saved
 
 
-def _gradients(ctx: Any, needs: Sequence[bool], d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
-    """One for each of the problem's tensors."""
-    *tensors, out, lse = ctx.saved_tensors
-    context, places = ctx.context.then(True, needs)
+def gradients(
+    context: Context, saved: Sequence[Any], needs: Sequence[bool], d_out: Tensor | None, d_lse: Tensor | None
+) -> list[Tensor | None]:
+    """One for each of the problem's tensors. `saved` has those, the output and the LSE."""
+    *tensors, out, lse = saved
+    context, places = context.then(True, needs)
     d_out = torch.zeros_like(out) if d_out is None else d_out
     if torch.is_grad_enabled() or private.is_transformed():
         d_lse = torch.zeros_like(lse) if d_lse is None else d_lse
         results = _Derivative.apply(context, *tensors, out, lse, d_out, d_lse)  # type: ignore[no-untyped-call]
     else:
-        results = _derivative(context, *tensors, out, lse, d_out, d_lse)
-    return _spread(results, places, len(tensors))
+        results = derivative(context, *tensors, out, lse, d_out, d_lse)
+    return spread(results, places, len(tensors))
 
 
-def _spread(gradients: Sequence[Tensor], places: list[int], count: int) -> list[Tensor | None]:
-    spread: list[Tensor | None] = [None] * count
-    for place, gradient in zip(places, gradients, strict=True):
-        spread[place] = gradient
-    return spread
+def spread(found: Sequence[Tensor], places: list[int], count: int) -> list[Tensor | None]:
+    slots: list[Tensor | None] = [None] * count
+    for place, gradient in zip(places, found, strict=True):
+        slots[place] = gradient
+    return slots
 
 
 def _tangents(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
@@ -128,7 +123,7 @@ def _tangents(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
 
 
 def _vmap(
-    function: Callable[..., Any], size: int, dims: Sequence[Any], context: _Context, *args: Any
+    function: Callable[..., Any], size: int, dims: Sequence[Any], context: Context, *args: Any
 ) -> tuple[Any, ...]:
     """One call on a larger batch if nothing can tell the difference, and otherwise one call for each."""
     args = tuple(x if dim is None else x.movedim(dim, 0) for x, dim in zip(args, dims, strict=True))
@@ -145,7 +140,7 @@ def _vmap(
     return results, (0,) * len(results)
 
 
-def _batches_alike(context: _Context, tensors: Sequence[Any], dims: Sequence[Any]) -> bool:
+def _batches_alike(context: Context, tensors: Sequence[Any], dims: Sequence[Any]) -> bool:
     others = *tensors[SINKS + 1 : STATS], *tensors[STATS + 1 : CAPTURED]
     if any(x is not None for x in (*others, dims[SINKS], *dims[CAPTURED : context.count])):
         return False  # dropout, spans, or sinks or captured tensors that are themselves batched
@@ -157,7 +152,7 @@ def _batches_alike(context: _Context, tensors: Sequence[Any], dims: Sequence[Any
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(context: _Context, *tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(context: Context, *tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
         return _forward(context, *tensors)
 
     @staticmethod
@@ -166,7 +161,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, ctx.needs_input_grad[1:], d_out, d_lse)
+        return None, *gradients(ctx.context, ctx.saved_tensors, ctx.needs_input_grad[1:], d_out, d_lse)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
@@ -177,54 +172,12 @@ class _Attention(torch.autograd.Function):
         return _vmap(_Attention.apply, info.batch_size, in_dims[1:], *args)
 
 
-class _Passes:
-    """The forward and the first backward of eager calls with one choice of settings. Each has a shortcut."""
-
-    def __init__(self, context: _Context) -> None:
-        self.context = context
-        self.forward: Callable[..., Sequence[Tensor]] = shortcut(
-            lambda *tensors: dispatch.forward(*join(tensors, context.settings))
-        )
-        self.backward = functools.cache(self._backward)
-
-    def _backward(self, needs: tuple[bool, ...]) -> tuple[Callable[..., Sequence[Tensor]], list[int]]:
-        context, places = self.context.then(True, needs)
-        return shortcut(functools.partial(_derivative, context)), places
-
-
-@functools.lru_cache(maxsize=1024)
-def _passes(settings: tuple[Any, ...], count: int, floats: str) -> _Passes:
-    """`floats` spells out those of the functions, since 0.0 equals -0.0."""
-    return _Passes(_Context(settings, count))
-
-
-class _EagerAttention(torch.autograd.Function):
-    """Has no `setup_context`, which torch.func needs but which makes `apply` inspect a signature at every call."""
-
-    @staticmethod
-    def forward(ctx: Any, passes: _Passes, new_stats: Callable[[], Tensor], *tensors: Any) -> tuple[Tensor, Tensor]:
-        tensors = *tensors[:STATS], new_stats(), *tensors[STATS + 1 :]
-        out, lse = passes.forward(*tensors)
-        ctx.save_for_backward(*tensors, out, lse)
-        ctx.passes, ctx.context = passes, passes.context
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[2:]
-        if d_out is None or torch.is_grad_enabled() or private.is_transformed():
-            return None, None, *_gradients(ctx, needs, d_out, d_lse)
-        backward, places = ctx.passes.backward(needs)
-        return None, None, *_spread(backward(*ctx.saved_tensors, d_out, d_lse), places, len(needs))
-
-
 class _Derivative(torch.autograd.Function):
     """A derivative of attention, of any order. Each of its own is another, of one order more."""
 
     @staticmethod
-    def forward(context: _Context, *args: Any) -> tuple[Tensor, ...]:
-        return _derivative(context, *args)
+    def forward(context: Context, *args: Any) -> tuple[Tensor, ...]:
+        return derivative(context, *args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -236,7 +189,7 @@ class _Derivative(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         context, places = ctx.context.then(True, ctx.needs_input_grad[1:])
-        return None, *_spread(_Derivative.apply(context, *saved, *cotangents), places, len(saved))  # type: ignore[no-untyped-call]
+        return None, *spread(_Derivative.apply(context, *saved, *cotangents), places, len(saved))  # type: ignore[no-untyped-call]
 
     jvp = staticmethod(_tangents)
 
@@ -247,13 +200,13 @@ class _Derivative(torch.autograd.Function):
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     tensors, settings = from_operator(inputs)
-    _save(ctx, _Context(settings, len(tensors)), tensors, output)
+    _save(ctx, Context(settings, len(tensors)), tensors, output)
 
 
 def _differentiate_operands(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     *needs, captured = ctx.needs_input_grad[: CAPTURED + 1]
-    gradients = _gradients(ctx, (*needs, *(captured or ())), d_out, d_lse)
-    return *gradients[:CAPTURED], gradients[CAPTURED:] or None, *[None] * len(ctx.context.settings)
+    found = gradients(ctx.context, ctx.saved_tensors, (*needs, *(captured or ())), d_out, d_lse)
+    return *found[:CAPTURED], found[CAPTURED:] or None, *[None] * len(ctx.context.settings)
 
 
 operators.attention.register_autograd(_differentiate_operands, setup_context=_save_operands)

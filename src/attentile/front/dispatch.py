@@ -72,6 +72,8 @@ class Seen(NamedTuple):
     way: Route
     inputs: dict[str, Tensor]
     results: Sequence[Tensor]
+    # If autograd recorded it: takes the caller's tensors and results, and gives the node for a repeat. See eager.py.
+    differentiate: Callable[[list[Tensor], list[Tensor]], Callable[..., Sequence[Tensor]] | None] | None = None
 
 
 class _Watch(threading.local):

@@ -21,7 +21,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = F
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Any
 ) -> tuple[Tensor, Tensor]: ...
-@functools.partial(shortcut, growing=True)  # type: ignore[misc]
+@functools.partial(shortcut, growing=1)  # type: ignore[misc]
 def attention(
     q: Tensor,
     k: Tensor,

@@ -34,7 +34,8 @@ SCHEMA = ", ".join(
 )
 _TENSOR_NAMES, _SCALAR_NAMES, _NO_VARIANT = tuple(_TENSORS), tuple(_SCALARS), Variant()
 # Places among the tensors. Those that can have gradients are q, k, v, the sinks, and the captured ones.
-SINKS, STATS, CAPTURED = _TENSOR_NAMES.index("sinks"), _TENSOR_NAMES.index("stats"), len(_TENSORS) + len(_SPANS)
+SINKS, SEED, STATS = map(_TENSOR_NAMES.index, ("sinks", "seed", "stats"))
+CAPTURED = len(_TENSORS) + len(_SPANS)
 
 
 def split(problem: Problem, backend: str | None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -50,7 +51,7 @@ def join(tensors: Sequence[Any], settings: Sequence[Any], wanted: Sequence[int] 
     *scalars, lower, upper, backend, _, text, integers, floats = settings
     fields = dict(zip((*_SCALAR_NAMES, *_TENSOR_NAMES), (*scalars, *tensors), strict=False))
     first, middle = len(_TENSORS), len(_TENSORS) + len(Spans._fields)
-    queries, keys = _spans(*tensors[first:middle]), _spans(*tensors[middle:CAPTURED])
+    queries, keys = spans_of(*tensors[first:middle]), spans_of(*tensors[middle:CAPTURED])
     problem = Problem(**fields, band=Band(lower, upper), queries=queries, keys=keys)
     if text:
         problem.variant = Variant(text, tuple(integers), tuple(floats), tuple(tensors[CAPTURED:]), tuple(wanted))
@@ -75,6 +76,6 @@ def from_operator(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any,
     return (*arguments[:CAPTURED], *captured), (*arguments[CAPTURED + 1 : -2], integers, floats)
 
 
-def _spans(offsets: Any, skips: Any, lengths: Any, positions: Any) -> Spans:
+def spans_of(offsets: Any, skips: Any, lengths: Any, positions: Any) -> Spans:
     """WHOLE is quicker to describe than its equal."""
     return WHOLE if offsets is skips is lengths is positions is None else Spans(offsets, skips, lengths, positions)

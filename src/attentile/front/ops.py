@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attentile.core.array import Array
 from attentile.core.call import Call
-from attentile.front import autograd, dispatch, faults, fingerprint, onnx_export, operators, outputs, private
+from attentile.front import autograd, dispatch, eager, faults, fingerprint, onnx_export, operators, outputs, private
 from attentile.front import flops as flops  # it registers its formulas
 from attentile.front.operands import split, to_operator
 from attentile.front.problem import Problem
@@ -51,7 +51,7 @@ def attend(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
             return attend_sharded(problem, backend)
         results = operators.attention(*to_operator(tensors, settings))
     elif torch.is_grad_enabled() and private.any_requires_grad(*inputs):
-        results = autograd.attend(problem, backend)
+        results = eager.attend(problem, backend)
     else:
         results = dispatch.forward(problem, backend)
     return results[0], results[1]

@@ -20,6 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # takes sizes, strides and a dtype
 
 any_autocast = torch._C._is_any_autocast_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
 is_profiled = torch._C._autograd._profiler_enabled
 any_requires_grad = torch._C._any_requires_grad
 is_lazy_zeros = Tensor._is_zerotensor  # autograd's, which have no memory
@@ -44,6 +45,16 @@ def is_watched() -> bool:
 def is_transformed() -> bool:
     """Whether tensors may carry tangents or torch.func's wrappers, which only an autograd.Function notices."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def saving_hooks() -> bool:
+    """Whether hooks get the tensors that autograd saves, as in a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd.Function, without what that does for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def is_functionalizing() -> bool:
