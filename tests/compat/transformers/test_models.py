@@ -21,6 +21,7 @@ from transformers_models import (
 )
 
 import attentile
+from attentile.front import batches
 
 pytestmark = [on_cpu, pytest.mark.usefixtures("target")]
 
@@ -126,6 +127,23 @@ class TestTraining:
         first, again, other = (torch.manual_seed(x) and model.train()(IDS).logits for x in (0, 0, 1))
         assert torch.equal(first, again)
         assert not torch.allclose(first, other, atol=0.1)
+
+    def test_torch_func_takes_a_padding_mask(self):
+        def gradients(model):
+            inputs = {"input_ids": IDS, "attention_mask": PADDINGS["right"]}
+            weights = {name: x.detach() for name, x in model.named_parameters()}
+            return torch.func.grad(lambda x: torch.func.functional_call(model, x, (), inputs).logits.sin().mean())(
+                weights
+            )
+
+        assert_like_eager("bert", gradients)
+
+    def test_layers_and_steps_repeat_the_first_ones_call(self, monkeypatch):
+        model, checked, banded = build("llama"), [], batches.banded
+        monkeypatch.setattr(batches, "banded", lambda *arguments: checked.append(1) or banded(*arguments))
+        step(model, input_ids=IDS)
+        assert_same(step(model, input_ids=IDS.flip(1)), step(pair("llama")[1], input_ids=IDS.flip(1)))
+        assert len(checked) == 1
 
     def test_switching_a_loaded_model(self, problems):
         model = build("llama", "eager")

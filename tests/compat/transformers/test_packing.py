@@ -226,7 +226,7 @@ def counting_waits(monkeypatch):
         return wrapper
 
     with monkeypatch.context() as patch:
-        for name in ("__bool__", "__int__", "item", "tolist", "nonzero"):
+        for name in ("__bool__", "__int__", "item", "tolist", "nonzero", "cpu"):
             patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
         yield waits
 
@@ -236,13 +236,15 @@ def counting_waits(monkeypatch):
     [
         ("llama", {}, 0),
         ("llama", {"attention_mask": PADDINGS["none"]}, 1),
-        ("llama", {"attention_mask": PADDINGS["left"]}, 2),
+        ("llama", {"attention_mask": PADDINGS["left"]}, 1),
         ("llama", {"input_ids": ROW, **MARKS["position_ids"]}, 2),
         ("llama", {"input_ids": ROW, **MARKS["position_ids"], "use_cache": False}, 2),
         ("llama", {"input_ids": ROW, **MARKS["cu_seq_lens"], "use_cache": False}, 0),
         ("llama", {"input_ids": IDS[:, :1], "position_ids": IDS[:, :1]}, 0),
         ("bert", {"attention_mask": PADDINGS["none"]}, 1),
-        ("bert", {"attention_mask": PADDINGS["right"]}, 2),
+        ("bert", {"attention_mask": PADDINGS["right"]}, 1),
+        ("bert", {"attention_mask": PADDINGS["gaps"]}, 1),
+        ("llama", {"input_ids": IDS[:, :1], "attention_mask": PADDINGS["left"][:, :1]}, 1),
         ("t5", {"attention_mask": PADDINGS["none"], "decoder_input_ids": IDS}, 2),
     ],
 )

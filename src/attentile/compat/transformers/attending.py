@@ -1,6 +1,7 @@
 """The attention hook: builds one layer's Problem."""
 
 import dataclasses
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from attentile.compat.transformers.pattern import Documents, Layout, Pattern, re
 from attentile.compat.transformers.refusals import refuse
 from attentile.core.band import UNBOUNDED, Band
 from attentile.core.layout import Spans
-from attentile.front import batches, ops, options
+from attentile.front import batches, operands, ops, options
 from attentile.front.problem import Problem
+from attentile.front.shortcut import shortcut
 from attentile.front.tracing.functions import from_recipe
 
 # Keywords that layers name, and that cannot change attention's result.
@@ -93,8 +95,6 @@ def attend(
             return out, None
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, which every row of the batch shares
         query = query.expand(key.shape[0], -1, -1, -1)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    problem = batches.dense(q, k, v, False, None, scaling, deterministic)
     batch, _, q_length, _ = query.shape
     shape = (batch, 1, q_length, key.shape[2])
     mask: Any = None
@@ -122,7 +122,8 @@ def attend(
         layout = pattern.layout
         offsets_given = cu_seq_lens_q is not None or cu_seq_lens_k is not None
         if q_length > 1 or bias is not None or pattern.documents is not None or offsets_given:
-            if not (pattern.relative or _is_self_attention(module, shape)):
+            marked = told.position_ids is not None or told.seq_idx is not None
+            if marked and not (pattern.relative or _is_self_attention(module, shape)):
                 told = _Marks(None, None, told.cu_seq_lens_q, told.cu_seq_lens_k)
             layout = _settle(pattern, told, bias is not None, module.training)
         mask = None if layout.mask is None else from_recipe(layout.mask)
@@ -135,21 +136,40 @@ def attend(
         else:
             mask = attention_mask if mask is None else mask & attention_mask
 
-    problem.band = Band(layout.lower, layout.upper)
-    problem.queries, problem.keys = layout.queries, layout.keys
-    flattened = layout.queries.offsets is not None
+    rate, absolute = dropout if module.training else 0.0, isinstance(attention_mask, Pattern)
+    scalars = layout.lower, layout.upper, scaling, deterministic, rate, softcap, absolute, sinks is not None
+    results = _attend(query, key, value, s_aux, bias, mask, scalars, *layout.queries, *layout.keys)
+    return results if sinks is None else _with_sinks(results[0], results[1], sinks), None
+
+
+@functools.partial(shortcut, growing=2)
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    mask: Any,
+    scalars: tuple[Any, ...],
+    *spans: Tensor | None,
+) -> Any:
+    """Its arguments are flat, so that every layer after the first takes the shortcut."""
+    lower, upper, scale, deterministic, rate, softcap, absolute, return_lse = scalars
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    problem = batches.dense(q, k, v, False, None, scale, deterministic)
+    problem.band = Band(lower, upper)
+    problem.queries, problem.keys = operands.spans_of(*spans[:4]), operands.spans_of(*spans[4:])
+    flattened = problem.queries.offsets is not None
     if flattened:
         problem.q, problem.k, problem.v = (x.flatten(0, 1).unsqueeze(0) for x in (problem.q, problem.k, problem.v))
-    rate = dropout if module.training else 0.0
-    if mask is not None or bias is not None or softcap is not None or s_aux is not None or rate != 0:
-        absolute = isinstance(attention_mask, Pattern)
-        options.apply(problem, softcap, None, s_aux, bias, mask, None, rate, absolute=absolute)
-    if sinks is None and not has_lead(query) and (theirs := _by_pytorch(problem)) is not None:
-        return theirs, None
+    if mask is not None or bias is not None or softcap is not None or sinks is not None or rate != 0:
+        options.apply(problem, softcap, None, sinks, bias, mask, None, rate, absolute=absolute)
+    if not return_lse and not has_lead(query) and (theirs := _by_pytorch(problem)) is not None:
+        return theirs
     out, lse = ops.attend(problem, None)
     if flattened:
-        out = out.view(batch, q_length, *out.shape[2:])
-    return out if sinks is None else _with_sinks(out, lse, sinks), None
+        out = out.view(*q.shape[:2], *out.shape[2:])
+    return (out, lse) if return_lse else out
 
 
 def _by_pytorch(problem: Problem) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile.compat.transformers import documents, marks, scope
+from attentile.compat.transformers import documents, marks, padding, scope
 from attentile.compat.transformers.pattern import (
     Chunks,
     Documents,
@@ -116,7 +116,10 @@ def describe(
     keys = WHOLE if attention_mask is None else _pad(pattern, attention_mask, kv_offset, known)
     queries = WHOLE
     if relative and (keys.lengths is not None or isinstance(origin, Tensor) or origin != kv_length - q_length):
-        positions = (torch.zeros(batch_size, dtype=torch.int32, device=device) + origin).int()
+        if isinstance(origin, Tensor):
+            positions = (torch.zeros(batch_size, dtype=torch.int32, device=device) + origin).int()
+        else:
+            positions = torch.full((batch_size,), origin, dtype=torch.int32, device=device)
         queries = Spans(None, None, None, positions)
         if keys.lengths is None and pattern.causal:  # so that a static cache's empty slots get no share of the work
             keys = Spans(None, None, (positions + q_length).clamp(0, kv_length))
@@ -213,33 +216,31 @@ def _factories() -> dict[CodeType | None, str]:
     return {getattr(masking_utils, name)(*[None] * arguments[name]).__code__: name for name in known}
 
 
-def _pad(pattern: Pattern, attention_mask: Tensor, kv_offset: int, known: scope.Padding | None) -> Spans:
+def _pad(pattern: Pattern, attention_mask: Tensor, kv_offset: int, known: padding.Padding | None) -> Spans:
     """The keys from each row's first real token to its last. Only gaps between those need a mask function."""
     batch, _, _, kv_length = pattern.shape
     if attention_mask.ndim != 2 or attention_mask.shape[0] not in (1, batch):
         refuse(f"an attention_mask of shape {tuple(attention_mask.shape)} for a batch of {batch}")
+    if kv_length == 0:
+        return WHOLE
+    keys, gaps = None, True
+    if readable(attention_mask) and attention_mask.numel() and batch:
+        # The model's call may have read it already.
+        values = known.values if known and attention_mask is known.real else padding.read(attention_mask.bool())[0]
+        extents = padding.extents(values, attention_mask.shape[1], range(kv_offset, kv_offset + kv_length))
+        if min(extents.lengths) == kv_length and not extents.gaps:
+            return WHOLE
+        keys, gaps = extents.spans(batch, attention_mask.device), extents.gaps
     real = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
-    seen = readable(real)
     if real.shape[1] < kv_length:  # a static cache's empty slots
         real = torch.nn.functional.pad(real, (0, kv_length - real.shape[1]))
-    elif kv_length == 0 or (seen and _unpadded(real, attention_mask, known)):
-        return WHOLE
     pattern.real = real = real.expand(batch, -1)
-    counts = real.cumsum(1, dtype=torch.int32)
-    ends = (counts < counts[:, -1:]).sum(1, dtype=torch.int32) + 1
-    skips = (counts == 0).sum(1, dtype=torch.int32)
-    lengths = (ends - skips).clamp(min=0)
-    skipped, gaps = torch.stack([skips, lengths - counts[:, -1]]).any(1).tolist() if seen else (False, True)
     if gaps:
         pattern.layout = pattern.layout.requiring(real_keys(real))
-    return Spans(None, skips, lengths, skips) if skipped else Spans(None, None, ends)
-
-
-def _unpadded(real: Tensor, attention_mask: Tensor, known: scope.Padding | None) -> bool:
-    """Does not wait for the GPU a second time, for a mask that the model's call has read."""
-    if known is not None and attention_mask is known.real and (not known.padded or real.shape == known.real.shape):
-        return not known.padded
-    return bool(real.all())
+    if keys is not None:
+        return keys
+    counts = real.cumsum(1, dtype=torch.int32)
+    return Spans(None, None, (counts < counts[:, -1:]).sum(1, dtype=torch.int32) + 1)
 
 
 def _require(pattern: Pattern, functions: tuple[Function, ...], kv_offset: int, use_vmap: bool) -> None:

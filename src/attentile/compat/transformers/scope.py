@@ -9,16 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from attentile.compat.transformers.padding import Padding
 from attentile.compat.transformers.pattern import Documents
-
-
-@dataclasses.dataclass
-class Padding:
-    """What the host has read of a caller's `attention_mask`."""
-
-    given: Tensor
-    real: Tensor  # the same, as booleans
-    padded: bool
 
 
 @dataclasses.dataclass

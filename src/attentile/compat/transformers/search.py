@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attentile.compat.transformers import marks, scope
+from attentile.compat.transformers import marks, padding, scope
 from attentile.compat.transformers.inputs import Inputs
 from attentile.compat.transformers.pattern import Documents, readable
 
@@ -42,15 +42,16 @@ def search(inputs: Inputs, text: Tensor, call: scope.Call, outer: scope.Call | N
     begins = marks.by_tokens(rows, positions, seq_idx)
     unmasked = inputs.get("attention_mask") is None
     if readable(text):
-        found = _any_of(
+        values = _read(
             begins=begins,
             numbers=None if ids is None else ids > 1,
-            padding=None if mask is None or rows.real is None else ~rows.real,
+            real=None if mask is None else rows.real,
             jumps=positions.to(rows.device).diff() > 1 if unmasked and positions is not None else None,
         )
+        found = {name for name, x in values.items() if 1 in x}
         begins, ids = begins if "begins" in found else None, ids if "numbers" in found else None
         if mask is not None and rows.real is not None:
-            call.padding = scope.Padding(mask, rows.real, "padding" in found)
+            call.padding = padding.Padding(mask, rows.real, values["real"])
         if unmasked and "jumps" not in found and (begins is not None or call.documents is not None):
             _supply_mask(inputs, rows, call)
     elif ids is not None and begins is None and call.documents is None:
@@ -67,11 +68,9 @@ def search(inputs: Inputs, text: Tensor, call: scope.Call, outer: scope.Call | N
         call.documents = Documents(begins)
 
 
-def _any_of(**questions: Tensor | None) -> set[str]:
-    """The names of the tensors that are true anywhere, in one wait for the GPU."""
-    asked = {name: x.any() for name, x in questions.items() if x is not None}
-    answers = torch.stack([*asked.values()]).tolist() if asked else []
-    return {name for name, answer in zip(asked, answers, strict=True) if answer}
+def _read(**booleans: Tensor | None) -> dict[str, bytes]:
+    given = {name: x for name, x in booleans.items() if x is not None}
+    return dict(zip(given, padding.read(*given.values()), strict=True)) if given else {}
 
 
 def _supply_mask(inputs: Inputs, rows: marks.Rows, call: scope.Call) -> None:
@@ -82,4 +81,4 @@ def _supply_mask(inputs: Inputs, rows: marks.Rows, call: scope.Call) -> None:
     if "attention_mask" in inputs.signature.named and isinstance(rows.past, int) and rows.past == 0:
         ones = torch.ones(rows.batch, rows.length, dtype=torch.long, device=rows.device)
         inputs.put("attention_mask", ones)
-        call.padding = scope.Padding(ones, ones.bool(), False)
+        call.padding = padding.Padding(ones, ones.bool(), bytes([1]) * ones.numel())
