@@ -86,7 +86,8 @@ class Job(Draft):
         entries, _, kv_heads, _ = call.k.shape
         # Functions compute in as few bits as the lengths allow, so those with an index or an integer need a new plan.
         fixed = any(x.type != graph.FLOAT or x.op == "load" for x in graph.ordered(x for x in call.programs if x))
-        if fixed or not call.dense or self.readable(self.k).name != "k" or self.readable(self.v).name != "v":
+        fixed = fixed or any(x is not None for x in (call.page_table, call.queries.offsets, call.keys.offsets))
+        if fixed or self.readable(self.k).name != "k" or self.readable(self.v).name != "v":
             return None
         for first, x in ((1, k), (4, v)):
             x["strides"] = [Size(first + axis, stride) for axis, stride in enumerate(x["strides"])]

@@ -94,4 +94,4 @@ def _few(job: Job) -> int:
 
 
 def _fewest_decoded_keys(call: Call) -> int:
-    return 1 if call.dense and call.q.shape[1] == 1 else _DECODE_KEYS
+    return 1 if call.keys.offsets is None and call.q.shape[1] == 1 else _DECODE_KEYS
