@@ -34,6 +34,7 @@ current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: -1
 
 BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
 MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
+flash_attention = torch.ops.aten._flash_attention_forward  # it has a backward
 DYNAMO_CALL = ("torch._dynamo.symbolic_convert", "call_function")  # the module and the name of a frame
 
 

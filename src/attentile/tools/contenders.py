@@ -18,7 +18,7 @@ from attentile.front import private
 from attentile.tools.errors import ToolError, one_line
 from attentile.tools.workload import Inputs, Pass, Workload
 
-_SDPA = {
+SDPA = {
     "sdpa": None,  # whichever PyTorch picks
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -26,7 +26,7 @@ _SDPA = {
     "math": SDPBackend.MATH,
 }
 PACKAGES = {"flash-attn": "flash_attn", "flash-attn-3": "flash_attn_interface"}
-PEERS = (*_SDPA, "flex", *PACKAGES)
+PEERS = (*SDPA, "flex", *PACKAGES)
 LAYOUTS = ("blhd", "bhld")
 
 
@@ -82,7 +82,7 @@ def peer(name: str, workload: Workload, bias: Tensor | None = None) -> Contender
         return _flex(workload)
     if name in PACKAGES:
         return foreign(f"{PACKAGES[name]}:flash_attn_func", workload, "blhd")._replace(name=name, ours=False)
-    kernel, causal, grouped = _SDPA[name], workload.causal, workload.heads != workload.kv_heads
+    kernel, causal, grouped = SDPA[name], workload.causal, workload.heads != workload.kv_heads
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel):

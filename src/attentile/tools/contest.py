@@ -118,7 +118,7 @@ def run(
             Runner(
                 x.name,
                 functools.partial(x.prepare, which, inputs),
-                functools.partial(_check, references[x.workload], which, inputs),
+                functools.partial(check, references[x.workload], which, inputs),
                 x.workload.flops(which),
                 x.workload.bytes(which),
                 x.ours,
@@ -129,7 +129,8 @@ def run(
         yield Cell(str(workload), workload.dtype, which, chosen, entries, section, workload=workload)
 
 
-def _check(reference: Reference, which: Pass, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> float:
+def check(reference: Reference, which: Pass, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> float:
+    """The error of a pass's results, which it then spoils."""
     error = reference.check(dict(zip(RESULTS[which], results, strict=True)))
     given = {x.untyped_storage().data_ptr() for x in inputs}
     for result in results:  # the next contender may get this memory, and must not find the answer in it

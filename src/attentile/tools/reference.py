@@ -87,12 +87,13 @@ def _grouped(x: Tensor, kv_heads: int) -> Tensor:
 def _attend(workload: Workload, inputs: Inputs, bias: Tensor | None, gradients: bool) -> dict[str, Tensor]:
     q, k, v, d_out = inputs
     out, dq, dk, dv = (torch.zeros_like(x) for x in (d_out, q, k, v))
-    positions = torch.arange(workload.length, device=q.device)
-    left = workload.length if workload.window is None else workload.window
+    positions, shift = torch.arange(workload.key_length, device=q.device), workload.key_length - workload.length
+    left = workload.key_length if workload.window is None else workload.window
     documents = workload.document_ids(q.device) if workload.documents else None
     step = max(_SCORES_AT_ONCE[q.device.type] // (q.shape[:2].numel() * workload.key_length), 1)
     for first in range(0, workload.length, step):
-        rows, keys = slice(first, first + step), slice(max(first - left, 0), first + step if workload.causal else None)
+        rows = slice(first, first + step)
+        keys = slice(max(first + shift - left, 0), first + shift + step) if workload.causal else slice(None)
         leaves = [x.requires_grad_(gradients) for x in (q[:, :, rows], k[:, :, keys], v[:, :, keys])]
         with torch.enable_grad():
             scores = (leaves[0] / math.sqrt(workload.dim)) @ leaves[1].mT
@@ -103,7 +104,7 @@ def _attend(workload: Workload, inputs: Inputs, bias: Tensor | None, gradients: 
             if documents is not None:
                 scores = scores.masked_fill(documents[rows, None] != documents[keys], -torch.inf)
             if workload.causal:
-                behind = positions[rows, None] - positions[keys]
+                behind = positions[shift:][rows, None] - positions[keys]
                 scores = scores.masked_fill((behind < 0) | (behind > left), -torch.inf)
             part = scores.softmax(-1) @ leaves[2]
         out[:, :, rows] = part.detach()

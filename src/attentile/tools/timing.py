@@ -33,7 +33,7 @@ def race(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[s
             _repeat(calls[name], repeats[name])
         return elapsed(calls[name], repeats[name])
 
-    return _take_turns(list(calls), block, rounds)
+    return take_turns(list(calls), block, rounds)
 
 
 def fastest(call: Call, device: torch.device, rounds: int) -> float:
@@ -55,7 +55,7 @@ def host_race(calls: Mapping[str, Call], device: torch.device, rounds: int) -> d
         synchronize(device)
         return _wall_seconds(calls[name], 100)  # too few to fill the launch queue, which would make the host wait
 
-    return _take_turns(list(calls), block, rounds)
+    return take_turns(list(calls), block, rounds)
 
 
 def kernel_seconds(call: Call, repeats: int = 1) -> dict[str, list[float]]:
@@ -70,7 +70,8 @@ def kernel_seconds(call: Call, repeats: int = 1) -> dict[str, list[float]]:
     return launches
 
 
-def _take_turns(names: list[str], block: Callable[[str], float], rounds: int) -> dict[str, float]:
+def take_turns(names: list[str], block: Callable[[str], float], rounds: int) -> dict[str, float]:
+    """The median of what `block` gives for each name."""
     samples: dict[str, list[float]] = {name: [] for name in names}
     shuffler = random.Random(0)
     for _ in range(rounds):

@@ -35,8 +35,8 @@ class Workload:
     value_dim: int
     causal: bool
     window: int | None = None  # keys kept before a query's own; implies causal
-    keys: int | None = None  # if not `length`; implies no mask
-    documents: tuple[int, ...] = ()  # their lengths, the same in each sequence; implies causal
+    keys: int | None = None  # if not `length`; a causal mask then lines up the last query with the last key
+    documents: tuple[int, ...] = ()  # their lengths, the same in each sequence
     softcap: float | None = None
     bias: bool = False
 
@@ -56,7 +56,7 @@ class Workload:
     def flops(self, which: Pass) -> float:
         """Counts kept scores only. As is the custom, a causal mask keeps exactly half."""
         kept = sum(x**2 for x in self.documents) or self.length * self.key_length
-        dropped = kept / 2 if self.causal else 0.0
+        dropped = min(kept, self.length**2) / 2 if self.causal else 0.0
         if self.window is not None:
             dropped += max(self.length - self.window, 0) ** 2 / 2
         scores = self.batch * self.heads * (kept - dropped)

@@ -25,7 +25,7 @@ LLAMA = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192
 LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 _PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEW_TOKENS = 16
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the logits, relative to their norm
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # of results, relative to their norm
 # Each row of a batch, as the lengths of its documents in 64ths of the batch's tokens. The rest of a row is padding.
 _BATCHES = {"whole": [[64]], "padded": [[16], [12], [8], [4]], "packed": [[24, 3, 12, 1, 8, 2, 10, 4]]}
 
@@ -180,7 +180,7 @@ def _race(section: str, model: Any, work: _Work, rivals: Sequence[_Contender], r
             "attention's share": attention / seconds,
             "logits differ by": difference,
         }
-        agree = difference <= _TOLERANCES[model.dtype]
+        agree = difference <= TOLERANCES[model.dtype]
         rows.append(Row(contender.name, columns, section, None if agree else "its logits differ from attentile's"))
     return rows + refused
 
