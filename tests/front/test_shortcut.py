@@ -41,9 +41,10 @@ def kinds(target):
         "biased": (attentile.attention, (q, k, v), {"bias": normal(target, 40, 40)}),
         "dropout": (attentile.attention, (q, k, v), {"dropout_p": 0.3}),
     }
-    if target.device == "cuda":  # a CPU's plan depends on the lengths' values
-        offsets, table = target.index([0, random.randrange(40), 40]), target.index([random.sample([0, 1], 2)] * 2)
-        found["packed"] = attentile.attention_varlen, (q[0], k[0], v[0], offsets), {}
+    offsets = target.index([0, random.randrange(40) if target.device == "cuda" else 9, 40])  # a CPU plans for them
+    found["packed"] = attentile.attention_varlen, (q[0], k[0], v[0], offsets), {}
+    if target.device == "cuda":
+        table = target.index([random.sample([0, 1], 2)] * 2)
         found["paged"] = attentile.attention_paged, (q[:, :1], k, v, table, target.index([random.randrange(80), 3])), {}
     return found
 
@@ -58,6 +59,22 @@ def test_a_repeat_skips_the_checks_and_reads_the_new_tensors(target, monkeypatch
     for kind, (function, args, options) in second.items():
         torch.manual_seed(0)
         assert same_bits(function(*args, **options), expected[kind]), kind
+
+
+def test_a_change_of_lengths_is_noticed(target):
+    (q, k, v, d_out), offsets = normal(target, 4, 40, 2, 64), target.index([0, 7, 40])
+    for middle, end in ((7, 40), (7, 40), (30, 40), (30, 40), (30, 35), (30, 35), (7, 40)):
+        offsets[1], offsets[2] = middle, end
+        agrees(attentile.attention_varlen, q, k, v, offsets)
+        found = []
+        for function in (attentile.attention_varlen, attentile.attention_varlen.__wrapped__):
+            leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+            found.append(torch.autograd.grad(function(*leaves, offsets, deterministic=True), leaves, d_out))
+        assert all(map(same_bits, *found))
+    if target.device == "cpu":
+        offsets[1] = 41
+        with pytest.raises(ValueError, match="must not decrease"):
+            attentile.attention_varlen(q, k, v, offsets, return_lse=True)
 
 
 def test_any_change_of_signature_is_noticed(target):

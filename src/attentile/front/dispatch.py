@@ -70,6 +70,7 @@ class Seen(NamedTuple):
     """A forward or a backward that has run."""
 
     way: Route
+    problem: Problem
     inputs: dict[str, Tensor]
     results: Sequence[Tensor]
     # If autograd recorded it: takes the caller's tensors and results, and gives the node for a repeat. See eager.py.
@@ -144,7 +145,7 @@ def forward(problem: Problem, name: str | None) -> Sequence[Tensor]:
         return _forward_without_scores(problem)
     results = _in_sight(way, problem)
     if watch.seen is not None:
-        watch.seen.append(Seen(way, problem.arrays(), results))
+        watch.seen.append(Seen(way, problem, problem.arrays(), results))
     if problem.selection is not None and way.name != "cpu":  # which finds bad values as it reads them
         _check_selection(problem, *results)
     for probe in way.call.probes:
@@ -179,7 +180,7 @@ def backward(
     if not (problem.deterministic and variant and not ordered and ordered_sums.collide(way.call)):
         results = tuple(_in_sight(way, problem))
         if watch.seen is not None:
-            watch.seen.append(Seen(way, problem.arrays() | {"lse": lse}, results))
+            watch.seen.append(Seen(way, problem, problem.arrays() | {"lse": lse}, results))
         return results
     if problem.quantize:  # `tiled` would not see the scores that the LSE is of
         raise NotImplementedError(

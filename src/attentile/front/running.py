@@ -56,7 +56,7 @@ class Planned:
         self.runner = functools.lru_cache(maxsize=8)(self.new_runner)
 
     def place(self) -> Hashable:
-        """All that decides the plan beside the call, or None if that cannot be told without the tensors' values."""
+        """All that decides the plan beside the call and its tensors' values, or None if no call may be repeated."""
         raise NotImplementedError
 
     def new_runner(self, place: Hashable) -> Runner:
@@ -64,6 +64,10 @@ class Planned:
 
     def plan(self, problem: Problem) -> Plan:
         return self.runner(self.place()).plan
+
+    def repeater(self, problem: Problem) -> tuple[Runner, Sequence[Tensor]] | None:
+        """A Runner that does all of this problem's work, if any can, and the tensors whose values it was made for."""
+        return self.runner(self.place()), ()
 
     def __call__(self, problem: Problem) -> Sequence[Tensor]:
         return self.runner(self.place())(problem.arrays())

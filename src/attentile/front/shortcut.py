@@ -3,6 +3,8 @@
 The checks and the Call depend on the arguments' types, layouts and settings, and never on a tensor's values. So the
 first call with each signature is watched. If it came down to one plan on the arguments' own memory, later calls with
 that signature only allocate and launch. No option is listed here, so none can be forgotten.
+
+A CPU's plan also depends on the lengths of its sequences, so there a repeat must have the same ones.
 """
 
 import dataclasses
@@ -37,7 +39,15 @@ class Known:
     checked: bool  # whether ATTENTILE_CHECK would have anything to look at
     single: bool  # whether the function returns a tensor, and not a tuple
     node: Callable[..., Sequence[Tensor]] | None  # runs it under autograd: see eager.py
+    values: list[tuple[int, Any]]  # the tensor arguments whose values the plan is for, with those as lists
     extents: Sequence[int] = ()  # if the plan writes to `out`, those of the tensor arguments, with 0 for that one
+
+    def serves(self, tensors: list[Tensor]) -> bool:
+        if self.planned.place() != self.place:
+            return False
+        if self.values:  # the host has checked them
+            return all(tensors[place].tolist() == values for place, values in self.values)
+        return not (self.checked and faults.check_is_on())
 
     def run(self, arrays: dict[str, Tensor], pointers: list[int], sizes: Sequence[int] | None) -> Sequence[Tensor]:
         """It adds to `arrays` those that it makes."""
@@ -85,7 +95,7 @@ def shortcut(function: _Function, *, growing: int = 0) -> _Function:
         loose = known is None and growing and not trains and len(args) > 2 and _without_length(layouts, growing)
         if loose and (known := _known.get((loose, rest), _NEW)[0]):
             known, sizes = _keep((layouts, rest), *_stretched(known, args[1], args[2], growing))  # for the next layer
-        if known and known.planned.place() == known.place and not (known.checked and faults.check_is_on()):
+        if known and known.serves(tensors):
             arrays = {}
             if known.extents:
                 arrays["into"] = out = kwargs["out"]
@@ -188,7 +198,9 @@ def _learn(seen: dispatch.Seen, returned: Any, tensors: list[Tensor], trains: bo
     draws = "seed" in inputs and inputs["seed"] not in pointers
     if draws:
         del inputs["seed"]
-    whole = planned.runner(place)
+    if (repeater := planned.repeater(seen.problem)) is None:
+        return None
+    whole, read = repeater
     plan = whole.plan
     if trains:  # autograd keeps statistics, which no argument holds
         if seen.differentiate is None or call.stats is None:
@@ -213,4 +225,6 @@ def _learn(seen: dispatch.Seen, returned: Any, tensors: list[Tensor], trains: bo
     before = tuple(x._replace(array=array_of(views[x.name])) if x.name in views else x for x in wanted)
     runner = Runner(plan._replace(before=before, results=tuple(views)), whole.device, whole.launch)
     sources = [(name, pointers.index(pointer)) for name, pointer in inputs.items()] + [(x, -1) for x in unwanted]
-    return Known(seen.way, planned, place, runner, sources, draws, call.indexed, single, node)
+    starts = {x.data_ptr() for x in read}
+    values = [(index, x.tolist()) for index, x in enumerate(tensors) if pointers[index] in starts]
+    return Known(seen.way, planned, place, runner, sources, draws, call.indexed, single, node, values)

@@ -60,14 +60,32 @@ class _Dense(Planned):
 class _Surveyed(_Dense):
     """The host reads the lengths, which also checks them. The kernels check a Selection's lists."""
 
-    def place(self) -> None:
-        return None
+    _last: tuple[object, cpu.Survey, "array[int]"] | None = None  # a model's layers have the same lengths
+
+    def _survey(self, problem: Problem) -> tuple[cpu.Survey, "array[int]"]:
+        values, last = [x.tolist() for x in _indices(problem)], self._last
+        if last is None or last[0] != values or problem.page_table is not None:
+            last = self._last = values, *cpu.survey(self.call, problem.sequences())
+        return last[1], last[2]
 
     def plan(self, problem: Problem) -> Plan:
-        return self.runner((torch.get_num_threads(), cpu.survey(self.call, problem.sequences())[0])).plan
+        return self.runner((torch.get_num_threads(), self._survey(problem)[0])).plan
+
+    def repeater(self, problem: Problem) -> tuple[Runner, Sequence[Tensor]] | None:
+        if problem.page_table is not None or problem.selection is not None:
+            return None
+        survey, table = self._survey(problem)
+        if survey.unused_queries and problem.d_out is None and (problem.stats is not None or problem.into is not None):
+            return None
+        runner = self.runner((torch.get_num_threads(), survey))
+
+        def launch(addresses: dict[str, int], sizes: Sequence[int] | None) -> None:
+            runner.launch(addresses | {"sequences": table.buffer_info()[0]}, sizes)
+
+        return Runner(runner.plan, self.device, launch), _indices(problem)
 
     def __call__(self, problem: Problem) -> Sequence[Tensor]:
-        survey, table = cpu.survey(self.call, problem.sequences())
+        survey, table = self._survey(problem)
         if survey.unused_queries and problem.stats is not None and problem.d_out is None:
             problem.stats[..., 0], problem.stats[..., 1] = 0.0, -torch.inf
         if survey.unused_queries and problem.into is not None:
@@ -80,6 +98,10 @@ class _Surveyed(_Dense):
         if bad[0]:
             lists.check(problem)
         return results
+
+
+def _indices(problem: Problem) -> list[Tensor]:
+    return [x for x in (*problem.queries, *problem.keys) if x is not None]
 
 
 def _allocate(size: int) -> tuple[Tensor, int]:
