@@ -18,6 +18,7 @@ from attentile.front.backends.tiled import derivatives
 from attentile.front.backends.tiled.checks import describe_bad_read
 from attentile.front.backends.tiled.derivatives import Order
 from attentile.front.problem import Gradients, Problem
+from attentile.kernels import warp as warp_kernels
 from attentile.variants import graph
 from attentile.variants.reads import Probe
 
@@ -104,6 +105,19 @@ def tuned(call: Call, device: torch.device) -> tuple[str, ...]:
     if device.type == "cpu":
         return ("cpu",)
     return ("warp", "hopper", "triton") if not call.empty and warp.leads(call, device) else _ON_GPU
+
+
+def stand_ins(problem: Problem) -> list[Sequence[int]]:
+    """Shapes for q, k and v at which `choose` says the same, with a batch and lengths that few calls differ in.
+
+    Back ends limit lengths only in huge tensors, and otherwise a GPU asks only how short they are.
+    """
+    tensors = problem.q, problem.k, problem.v
+    if any(x.numel() >= 1 << 29 for x in tensors):
+        return [x.shape for x in tensors]
+    plain = problem.variant is None and not problem.dropout_p
+    length = warp_kernels.stand_in(problem.q.shape[1], problem.k.shape[1], plain) if problem.q.is_cuda else 1
+    return [(1, length, *x.shape[2:]) for x in tensors]
 
 
 def choose(call: Call, device: torch.device, name: str | None) -> tuple[str, str | None]:

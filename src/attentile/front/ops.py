@@ -12,7 +12,6 @@ from attentile.front import autograd, dispatch, eager, faults, fingerprint, onnx
 from attentile.front import flops as flops  # it registers its formulas
 from attentile.front.operands import split, to_operator
 from attentile.front.problem import Problem
-from attentile.kernels import warp
 
 # Set by attentile.distributed, which lies above the front, as soon as PyTorch's DTensor is loaded.
 attend_sharded: Callable[[Problem, str | None], tuple[Tensor, Tensor]] | None = None
@@ -99,16 +98,11 @@ def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def backend_name(problem: Problem, backend: str | None) -> str:
     dispatch.check_name(backend)
-    tensors = problem.q, problem.k, problem.v
     if is_addressable(problem.q) and operators.are_plain(*problem.arrays().values()):
         return dispatch.choose(problem.describe(), problem.q.device, backend)[0]
     # The choice probes the machine, which cannot be traced, so it becomes a constant of the graph. That fixes every
-    # size it is given. But back ends limit lengths only in huge tensors, and otherwise a GPU asks only how short they
-    # are, so a stand-in lets them stay symbolic.
-    huge = any(x.numel() >= 1 << 29 for x in tensors)
-    plain = problem.variant is None and not problem.dropout_p
-    stand_in = 1, warp.stand_in(problem.q.shape[1], problem.k.shape[1], plain) if problem.q.is_cuda else 1
-    shapes = [tuple(operator.index(size) for size in (x.shape if huge else (*stand_in, *x.shape[2:]))) for x in tensors]
+    # size it is given, so it is given stand-ins.
+    shapes = [tuple(operator.index(size) for size in shape) for shape in dispatch.stand_ins(problem)]
     features = problem.quantize, problem.selection is not None
     return _constant_backend_name(problem.type_of(problem.q), problem.q.device, *features, backend, *shapes)
 
