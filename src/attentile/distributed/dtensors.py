@@ -151,7 +151,8 @@ _attend_outside_graphs = outside_graphs(_attend)  # the compiler cannot follow t
 
 def _axes(x: DTensor, dim: int) -> tuple[int, ...]:
     """The dims of the mesh that cut this one into plain chunks. A subclass of Shard cuts it in another way."""
-    return tuple([axis for axis, p in enumerate(x.placements) if type(p) is Shard and p.dim == dim])
+    placements: Any = x.placements  # by name, since in torch 2.10's compiler a computed tensor's have another class
+    return tuple([axis for axis, p in enumerate(placements) if type(p).__name__ == "Shard" and p.dim == dim])
 
 
 def _suits_ring(problem: Problem) -> bool:
