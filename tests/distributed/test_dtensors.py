@@ -186,12 +186,17 @@ def test_other_placements_are_moved_and_mistakes_are_named(world):
     world.run((2, 2), check_awkward_placements)
 
 
-def dropped(mesh, placements, seeded_alike):
+def dropped(mesh, placements, seeded_alike, compiled=False):
     """With V the identity, the output is the dropped probabilities, and dV sums those that the backward dropped."""
     torch.manual_seed(0 if seeded_alike else dist.get_rank())
     q, v = torch.zeros(2, 32, 2, 32).double(), torch.eye(32).double()[None, :, None].expand(2, 32, 2, 32)
     q, v = (spread(x, mesh, *placements) for x in (q, v))
-    out = attentile.attention(q, q, v, dropout_p=0.5)
+
+    def attend(q, v):
+        return attentile.attention(2 * q, q, v, dropout_p=0.5) + 0
+
+    out = (torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend)(q, v)
+    assert list(out.placements) == placements
     out.sum().backward()
     torch.testing.assert_close(v.grad.to_local()[..., 0], out.to_local().sum(1).mT)
     return (out.to_local() == 0).flatten().tolist()
@@ -202,6 +207,10 @@ def test_dropout_differs_between_shards_and_agrees_between_copies(world):
     assert all(0.4 < (x == first).double().mean() < 0.6 for x in others)
     ranks = world.run((2, 2), dropped, [WHOLE, HEADS], False)
     assert ranks[0] == ranks[2] != ranks[1] == ranks[3]
+
+
+def test_compiled_dropout_drops_what_eager_does(world):
+    assert world.run((2, 2), dropped, [WHOLE, HEADS], False, True) == world.run((2, 2), dropped, [WHOLE, HEADS], False)
 
 
 def check_llama(mesh):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attentile.front.private import compile_time
+from attentile.front.private import compile_time, has_memory_budget
 from attentile.front.problem import Problem
 
 _SEEDS = 1 << 62
@@ -28,13 +28,15 @@ def keep(problem: Problem, b: Tensor, h: Tensor, query_position: Tensor, key_pos
     return (x ^ x >> 15) * _SECOND & _WORD >= problem.dropout_threshold
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(q: Tensor) -> Tensor:
     """An ordinary random operation, which CUDA graphs, torch.compile and checkpointing all know how to replay."""
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not _exporting():
-        # To save memory, the compiler may run any operation again in the backward. Only inside a checkpoint does it
-        # then restore the generator, and so draw the same seed.
-        return checkpoint(_seed, device, use_reentrant=False)  # type: ignore[no-any-return]
-    return _seed(device)
+    if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()) or _exporting():
+        return _seed(q.device)
+    # Under a memory budget, the compiler may run any operation again in the backward. Only inside a checkpoint does it
+    # then restore the generator, and so draw the same seed. But it fails to save a generator's state beside a mesh.
+    if type(q).__name__ == "DTensor" and not has_memory_budget():
+        return _seed(q.device)
+    return checkpoint(_seed, q.device, use_reentrant=False)  # type: ignore[no-any-return]
 
 
 def fill_seed(empty: Tensor) -> Tensor:

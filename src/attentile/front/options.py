@@ -63,7 +63,7 @@ def apply(
         if not 0 < dropout_p <= 1:
             raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
         problem.dropout_p = float(dropout_p)
-        problem.seed = dropout.draw_seed(problem.q.device) if draw else None
+        problem.seed = dropout.draw_seed(problem.q) if draw else None
 
 
 def apply_precision(problem: Problem, q_dtype: torch.dtype, precision: str | None, scales: Scales) -> None:

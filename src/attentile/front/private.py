@@ -103,6 +103,17 @@ def compile_time(function: _Function) -> _Function:
     return function
 
 
+@compile_time
+def has_memory_budget() -> bool:
+    """Whether the graph that Dynamo is tracing must save less for its backward than is fastest."""
+    from torch._functorch import config
+    from torch.fx import traceback
+
+    notes = traceback.get_current_meta().get("custom", {})
+    budget = notes.get(getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None), config.activation_memory_budget)
+    return bool(budget < 1)
+
+
 def without_dynamo(function: _Function) -> _Function:
     """What `torch.compiler.disable` does. It imports the compiler at the first call."""
     return _disable_dynamo(function)  # type: ignore[return-value]
