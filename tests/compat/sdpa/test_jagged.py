@@ -66,6 +66,20 @@ def test_it_compiles_whole(target, keys):
     check(target, SELF, keys, function=function, is_causal=True)
 
 
+@pytest.mark.slow
+def test_holes_compile_too():
+    """The graph returns values, since PyTorch's compiler fails on any result with holes that needs a gradient."""
+
+    def layer(x):
+        x = x.transpose(1, 2)
+        return scaled_dot_product_attention(x, x, x, is_causal=True).transpose(1, 2).values()
+
+    values = torch.randn(35, 4, 8, requires_grad=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    outs = [f(nested_tensor_from_jagged(values, *map(torch.tensor, HOLES))) for f in (compiled, layer)]
+    torch.testing.assert_close(*((x, torch.autograd.grad(x.sin().sum(), values)) for x in outs))
+
+
 def test_a_ragged_batch_dim():
     x = nested_tensor_from_jagged(torch.randn(5, 2, 7, 8), torch.tensor([0, 2, 5]))
     out = scaled_dot_product_attention(x, x, x)
