@@ -104,7 +104,8 @@ def _backward(job: "_Job") -> Plan:
         **{"dq": _tensor(dq), "dk": sums(dk), "dv": sums(dv), "extents": (*call.q.shape[:2], *call.k.shape[:2])},
     }
     kind: Kind = "few_backward" if job.lists and job.lists.few else "backward"
-    job.launch(kind, *job.chunks(schedule.BACKWARD_CHUNK), members, buffers)
+    wide = job.processor.isa.amx and job.dims > 512
+    job.launch(kind, *job.chunks(schedule.AMX_WIDE_CHUNK if wide else schedule.BACKWARD_CHUNK), members, buffers)
     return job.finish(dq, dk, dv, *buffers)
 
 

@@ -16,6 +16,7 @@ _MOST_HEADS = 16  # KV heads to a decode task, whose queries and sums should sta
 FORWARD_CHUNK = 1 << 17
 BACKWARD_CHUNK = 1 << 16
 AMX_FORWARD_CHUNK = 2 * FORWARD_CHUNK  # those processors have 2 MB
+AMX_WIDE_CHUNK = 2 * BACKWARD_CHUNK  # for the backward of heads so wide that a chunk would be a single tile
 
 
 def workers(threads: int, streams: int, rows: int, keys: int, dims: int, tile: int) -> int:
