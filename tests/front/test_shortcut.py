@@ -9,6 +9,8 @@ from harness import CPU, CPU_BF16, HOPPER, WARP, on, same_bits
 from torch.utils.checkpoint import checkpoint
 
 import attentile
+from attentile.compat.transformers import attending
+from attentile.core.band import UNBOUNDED
 from attentile.front import batches, dispatch, shortcut
 
 pytestmark = on(HOPPER, WARP, CPU, CPU_BF16)
@@ -131,6 +133,22 @@ def test_a_cache_that_grows(target, batch, queries, options, kept, monkeypatch):
         expected = afresh(attentile.attention, q, *keys(555), **options)
         monkeypatch.setattr(batches, "banded", None)
         assert same_bits(attentile.attention(q, *keys(555), return_lse=True, **options)[0], expected)
+
+
+def test_a_padded_cache_that_grows_with_its_heads_first(target, monkeypatch):
+    """As transformers generates for a batch."""
+    q, cache = normal(target, 3, 4, 1, 64), normal(target, 2, 3, 2, 700, 64)
+    settings = -UNBOUNDED, 0, None, False, 0.0, None, True, False
+    for length in (30, 31, 255, 256, 700, 300, 301):
+        skips, (k, v) = [0, 7, length - 1], cache[:, :, :, :length].clone()
+        first, lengths, last = map(target.index, (skips, [length - x for x in skips], [length - 1] * 3))
+        arguments = q, k, v, None, None, None, settings, None, None, None, last, None, first, lengths, first
+        real = torch.arange(length, device=target.device) >= first[:, None, None, None]
+        expected = attentile.attention(*(x.transpose(1, 2) for x in (q, k, v)), mask=real)
+        if length == 301 and target.device == "cuda":
+            monkeypatch.setattr(batches, "banded", None)
+        for _ in range(2):
+            torch.testing.assert_close(attending._attend(*arguments), expected, atol=0.01, rtol=0.02)
 
 
 def gradients(function, args, options, d_out, saving=lambda x: x):
