@@ -116,7 +116,8 @@ def stand_ins(problem: Problem) -> list[Sequence[int]]:
     if any(x.numel() >= 1 << 29 for x in tensors):
         return [x.shape for x in tensors]
     plain = problem.variant is None and not problem.dropout_p
-    length = warp_kernels.stand_in(problem.q.shape[1], problem.k.shape[1], plain) if problem.q.is_cuda else 1
+    queries, keys = problem.q.shape[1], problem.k.shape[1]
+    length = warp_kernels.stand_in(queries, keys, problem.band, plain) if problem.q.is_cuda else 1
     return [(1, length, *x.shape[2:]) for x in tensors]
 
 

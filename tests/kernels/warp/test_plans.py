@@ -86,6 +86,7 @@ def test_few_queries_divide_their_keys_unless_the_bits_must_repeat():
     [
         (call(49), "75 80 86 89 90 100 120"),
         (call(49, backward=True), "75 80 86 89 90 100 120"),
+        (call(128), "75 80 86 89 120"),
         (call(197), "75 80 86 89 90 120"),
         (call(197, backward=True), "75 80 86 89 120"),
         (call(1, 200), "75 80 86 89 120"),

@@ -3,7 +3,7 @@
 See docs/warp.md.
 """
 
-from attentile.core.band import OPEN
+from attentile.core.band import OPEN, Band
 from attentile.core.call import BASICS, Call
 from attentile.core.plan import Plan
 from attentile.kernels.cuda.job import byte_strides, mean_lengths, too_large, unit
@@ -50,20 +50,21 @@ def leads(call: Call, card: Card) -> bool:
         if call.d_out is not None:
             return tiles.backward(Job(call, card, False)).sums
         width, plain = max(call.q.shape[3], call.v.shape[3]), call.variant is None and not call.dropout_p
-        if 48 < width <= 64 and call.band == OPEN and _fill_one_tile(queries, keys):
+        if 48 < width <= 64 and _fills_one_tile(queries, keys, call.band):
             return False
         return plain and any(width <= widest and keys <= most for widest, most in _HOPPER_LEAD.items())
     # Triton's statistics have another unit for other scales, and the parts of a ring must agree.
     return keys <= tiles.SHORT_BACKWARD_KEYS and 1e-30 < call.scale < 1e30
 
 
-def _fill_one_tile(queries: int, keys: int) -> bool:
-    return 120 <= queries <= 128 and 120 <= keys <= 128
+def _fills_one_tile(queries: int, keys: int, band: Band) -> bool:
+    """Hopper's tile then wastes nothing, and at dim 64 it is the faster."""
+    return band.lower == OPEN.lower and band.upper == OPEN.upper and 120 <= queries <= 128 and 120 <= keys <= 128
 
 
-def stand_in(queries: int, keys: int, plain: bool) -> int:
+def stand_in(queries: int, keys: int, band: Band, plain: bool) -> int:
     """One of a few lengths, at which `leads` says of a plain forward what it says of this one."""
-    if plain and _fill_one_tile(queries, keys):
+    if plain and _fills_one_tile(queries, keys, band):
         return 128
     limits = (tiles.SHORT_BACKWARD_KEYS, *(_HOPPER_LEAD.values() if plain else ()))
     for limit in limits if is_short(queries, keys) else ():
