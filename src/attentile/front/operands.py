@@ -11,8 +11,8 @@ from typing import Any
 from attentile.core.band import Band
 from attentile.core.call import ARRAY_FIELDS, Description, T
 from attentile.core.layout import WHOLE, Spans
-from attentile.front import fingerprint
 from attentile.front.problem import Problem
+from attentile.jit import fingerprint
 from attentile.variants import Variant
 
 _FIELDS = [x for x in dataclasses.fields(Description) if not x.metadata.get("local")]

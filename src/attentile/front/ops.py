@@ -8,10 +8,11 @@ from torch import Tensor
 
 from attentile.core.array import Array
 from attentile.core.call import Call
-from attentile.front import autograd, dispatch, eager, faults, fingerprint, onnx_export, operators, outputs, private
+from attentile.front import autograd, dispatch, eager, faults, onnx_export, operators, outputs, private
 from attentile.front import flops as flops  # it registers its formulas
 from attentile.front.operands import split, to_operator
 from attentile.front.problem import Problem
+from attentile.jit import fingerprint
 
 # Set by attentile.distributed, which lies above the front, as soon as PyTorch's DTensor is loaded.
 attend_sharded: Callable[[Problem, str | None], tuple[Tensor, Tensor]] | None = None

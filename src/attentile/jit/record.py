@@ -4,7 +4,6 @@ It is a folder with a file for each kernel, so any number of processes may add t
 and so needs no planner, and no device, to be built.
 """
 
-import functools
 import hashlib
 import json
 import os
@@ -14,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attentile.jit import files
+from attentile.jit import files, fingerprint
 
 VARIABLE = "ATTENTILE_RECORD"
 
@@ -34,7 +33,7 @@ def add(kernel: Kernel) -> None:
     path = Path(folder).expanduser() / f"{kernel.name}-{key}.json"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.publish(path, json.dumps({"attentile": _fingerprint(), **kernel._asdict()}).encode(), public=True)
+        files.publish(path, json.dumps({"attentile": fingerprint.SOURCE, **kernel._asdict()}).encode(), public=True)
     except OSError as error:
         warnings.warn(f"attentile could not add {kernel.name} to {VARIABLE}: {error}", stacklevel=1)
 
@@ -45,13 +44,6 @@ def parse(fields: Mapping[str, Any]) -> Kernel:
     texts = isinstance(target, list) and all(isinstance(x, str) for x in (name, compiler, source, *target))
     if not (texts and re.fullmatch(r"\w[\w.+-]*", name)):  # the name becomes part of a path
         raise ValueError("it is no record of a kernel")
-    if made_by != _fingerprint():
+    if made_by != fingerprint.SOURCE:
         raise ValueError("another version of attentile recorded it, whose kernels this one would not ask for")
     return Kernel(name, compiler, tuple(target), source)
-
-
-@functools.cache
-def _fingerprint() -> str:
-    """Of all the code that decides which kernels a call needs, and their text."""
-    paths = (x for x in Path(__file__).parents[1].rglob("*") if x.suffix in (".py", ".h", ".hpp", ".cu", ".cuh"))
-    return hashlib.sha256(b"".join(x.read_bytes() for x in sorted(paths))).hexdigest()[:16]

@@ -14,7 +14,8 @@ from torch import Tensor
 from attentile.compat._handover import PLAIN_TYPES, has_lead, pytorch_leads
 from attentile.compat.sdpa import checkpoints
 from attentile.compat.sdpa.function import attend
-from attentile.front import fingerprint, private
+from attentile.front import private
+from attentile.jit import fingerprint
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _TAG = f"+attentile-{fingerprint.SOURCE}"  # on the keys of torch.compile's disk cache
