@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 ARGS ?=
 
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python install/packages.py --quiet
 OLDEST := .venv/oldest-transformers
 OLDEST_TORCH := .venv/oldest-torch
 CONDA := build/conda-client
@@ -18,6 +18,9 @@ CORE_TESTS := tests/core tests/front tests/compat/sdpa tests/compat/test_tracing
 KERNELS := $(shell find src -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp')
 PARALLEL := --numprocesses logical --maxprocesses 16 --dist worksteal
 SLOW := slow or pretrained
+
+# Packages are installed without bytecode, so Python must be free to keep that of the modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-jax test-oldest test-oldest-torch test-vllm sweep sweep-oldest lint format wheel plots
 .PHONY: guide guide-serve guide-check guide-data
@@ -93,39 +96,43 @@ guide/build/tools/.installed: guide/scripts/toolchain.py | $(CONDA)/.installed
 	$(CONDA)/bin/python $< "$(CURDIR)/$(@D)"
 	touch $@
 
-$(CONDA)/.installed:
-	$(PYTHON) -m venv $(CONDA)
-	$(CONDA)/bin/python -m pip install --quiet "py-rattler==0.30.*"
+$(CONDA)/.installed: | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(CONDA)
+	$(INSTALL) --python $(CONDA) "py-rattler==0.30.*"
 	touch $@
 
 # JAX needs Python 3.12. This environment has no torch, and gets attentile by the command that JAX's users are given.
 $(JAX)/bin/python: | $(CONDA)/.installed
 	$(CONDA)/bin/python guide/scripts/toolchain.py "$(CURDIR)/$(JAX)" python=3.12 pip
 
-$(JAX)/.installed: install/jax/pyproject.toml $(shell find src -type f -not -name '*.pyc') | $(JAX)/bin/python
-	$(JAX)/bin/python -m pip install --quiet --no-compile "jax==0.11.*" "./install/jax[test]"
+$(JAX)/.installed: install/jax/pyproject.toml $(shell find src -type f -not -name '*.pyc') | $(JAX)/bin/python $(BIN)/uv
+	$(INSTALL) --python $(JAX) "jax==0.11.*" --requirements $< --extra test
+	$(JAX)/bin/python -m pip install --quiet ./install/jax
 	touch $@
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "uv==0.14.*"
 
-.venv/.installed: pyproject.toml | $(BIN)/python
-	$(PIP) "$(TORCH)" --editable .
+.venv/.installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --python .venv "$(TORCH)" --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(PIP) "$(TORCH)" --editable ".[dev]"
+# The import leaves the bytecode that pytest's workers would otherwise all compile at once.
+.venv/.installed-dev: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --python .venv "$(TORCH)" --editable ".[dev]"
+	$(BIN)/python -c "import torch._dynamo, transformers.modeling_utils"
 	touch $@ .venv/.installed
 
 $(OLDEST)/.installed: | .venv/.installed-dev
-	$(PIP) --upgrade --target $(OLDEST) "transformers==5.17.0"
+	$(INSTALL) --python .venv --upgrade --target $(OLDEST) "transformers==5.17.0"
 	touch $@
 
 $(VLLM)/.installed: tests/compat/vllm/requirements.txt | .venv/.installed-dev
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-compile --target $(VLLM) --requirement $<
+	$(INSTALL) --python .venv --upgrade --no-deps --target $(VLLM) --requirements $<
 	touch $@
 
-$(OLDEST_TORCH)/.installed: pyproject.toml | $(BIN)/python
-	$(PYTHON) -m venv $(OLDEST_TORCH)
-	$(OLDEST_TORCH)/bin/python -m pip install --quiet "torch==2.10.0" --editable ".[test]"
+$(OLDEST_TORCH)/.installed: pyproject.toml | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(OLDEST_TORCH)
+	$(INSTALL) --python $(OLDEST_TORCH) "torch==2.10.0" --editable ".[test]"
 	touch $@
