@@ -40,15 +40,10 @@ class Isa:
 
 AVX2 = Isa("AVX2", ("-mavx2", "-mfma", "-mf16c"), lanes=8, vectors=3)  # all 16 registers
 AVX512 = Isa("AVX-512", (*AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"), lanes=16, vectors=4)
-AVX512_BF16 = Isa(
-    "AVX-512 with the bf16 dot product",
-    (*AVX512.flags, "-mavx512bf16"),
-    lanes=16,
-    vectors=4,
-    bf16_dot=True,
-    probe="vdpbf16ps %zmm0, %zmm0, %zmm0",
+# What these two add is written in assembly, and needs no flag. So all three share their fp32 and fp16 kernels.
+AVX512_BF16 = dataclasses.replace(
+    AVX512, name="AVX-512 with the bf16 dot product", bf16_dot=True, probe="vdpbf16ps %zmm0, %zmm0, %zmm0"
 )
-# Its instructions are assembly, so it needs no flag.
 AMX = dataclasses.replace(AVX512_BF16, name="AVX-512 with AMX", amx=True, probe="tdpbf16ps %tmm2, %tmm1, %tmm0")
 NEON = Isa("NEON", (), lanes=4, vectors=4)
 
