@@ -1,5 +1,6 @@
 """Fixtures that pin a test to one back end and make uninitialised memory show."""
 
+import atexit
 import dataclasses
 import fcntl
 import gc
@@ -13,6 +14,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, and torch.compile may import Triton
+    gc.set_threshold(20_000)  # a compiler's objects would set off many collections. A GPU's memory could not wait.
 
 pytest.register_assert_rewrite("harness")
 
@@ -36,6 +38,18 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, whose idle threads would spin
         if torch.cuda.is_available() and config.option.maxschedchunk is None:
             config.option.maxschedchunk = 1  # or a worker holds dozens of tests back while it compiles for one
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests last as long as the run, and each search for garbage among them would take seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 @pytest.hookimpl(trylast=True)

@@ -153,8 +153,10 @@ def assert_identical(a: Results, b: Results) -> None:
 def python(script: str, *args: object, **environment: object) -> subprocess.Popen:
     """Starts a fresh interpreter, which finds what this one does. `finish` collects it."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **environment}
+    # Looking for garbage, on the way and at exit, is a third of the time that a process takes to import torch and end.
+    script = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n" + textwrap.dedent(script)
     return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(script), *map(str, args)],
+        [sys.executable, "-c", script, *map(str, args)],
         env={name: str(value) for name, value in environment.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -162,11 +164,11 @@ def python(script: str, *args: object, **environment: object) -> subprocess.Pope
     )
 
 
-def finish(process: subprocess.Popen) -> str:
+def finish(process: subprocess.Popen, seconds: float = 300) -> str:
     """What it printed. It must succeed."""
     with process:
         try:
-            output, errors = process.communicate(timeout=300)
+            output, errors = process.communicate(timeout=seconds)
         finally:
             process.kill()
     assert process.returncode == 0, errors

@@ -87,8 +87,8 @@ def check(actual: Results, case: Case, *, fp32_scores: bool = False) -> None:
     dtype = case.q.dtype
     exact = attention(case)
     naive = exact if dtype == torch.float64 else attention(case, dtype)
-    sharp = attention(case, dtype, torch.float32) if fp32_scores and dtype.itemsize == 2 else naive
-    compare(actual, exact, (naive, sharp), dtype)
+    sharp = [attention(case, dtype, torch.float32)] if fp32_scores and dtype.itemsize == 2 else []
+    compare(actual, exact, (naive, *sharp), dtype)
 
 
 def compare(actual: Results, exact: Results, naive: tuple[Results, ...], dtype: torch.dtype) -> None:
@@ -111,11 +111,11 @@ def assert_within_bound(name: str, ours: Tensor, reference: Tensor, twins: list[
     step = torch.finfo(ours.dtype).eps
     ours = ours.detach().to(reference)
     # Where naive code overflows, its error counts as 0: an infinite bound would pass anything.
-    naive_error = min((x - reference).abs().nan_to_num(0.0, 0.0).max().item() for x in twins)
+    naive_error = min((x - reference).abs_().nan_to_num_(0.0, 0.0).max().item() for x in twins)
     largest = reference.abs().max().item()
     rounding = step * 2.0 ** (math.frexp(largest)[1] - 1) if largest else 0.0
     bound = (2 if name in ("out", "lse") else 3) * naive_error + rounding + _FLOOR[dtype] * max(1.0, largest)
-    error = (ours - reference).abs()
+    error = (ours - reference).abs_()
     assert error.max().item() <= bound, report(name, ours, reference, error, bound)
 
 
