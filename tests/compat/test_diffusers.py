@@ -1,10 +1,12 @@
 """Tiny random models of diffusers give what they give on their default attention."""
 
+import contextlib
 import importlib.util
 
 import pytest
 import torch
 import torch.distributed as dist
+from processes import World
 
 import attentile
 
@@ -71,12 +73,11 @@ def test_outputs_and_gradients(build):
     assert {x.kind.direction for x in report.rows} == {"forward", "backward"}
 
 
-def run_in_parallel(rank, store):
+def run_in_parallel(group):
     from diffusers import ContextParallelConfig
     from diffusers.models.attention_dispatch import dispatch_attention_fn
 
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
-    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
     attentile.compat.diffusers.register()
     for degree in ("ring_degree", "ulysses_degree"):
         for build in (flux, wan):
@@ -90,7 +91,7 @@ def run_in_parallel(rank, store):
         x, kept, own = (
             torch.randn(2, 11, 2, 8, requires_grad=True),
             torch.rand(2, 11) > 0.4,
-            [slice(7), slice(7, 11)][rank],
+            [slice(7), slice(7, 11)][dist.get_rank(group)],
         )
         parallel = {"backend": "attentile", "parallel_config": model._parallel_config}
         for mask in (kept, torch.randn(2, 1, 1, 11)):
@@ -102,9 +103,8 @@ def run_in_parallel(rank, store):
             torch.testing.assert_close(*gradients)
         with pytest.raises(NotImplementedError, match="a mask must be"):
             dispatch_attention_fn(*[x[:, own]] * 3, torch.ones(2, 1, 11, 11), **parallel)
-    dist.destroy_process_group()
 
 
-@pytest.mark.long
-def test_context_parallelism_on_two_ranks(tmp_path):
-    torch.multiprocessing.spawn(run_in_parallel, (tmp_path / "store",), nprocs=2)
+def test_context_parallelism_on_two_ranks():
+    with contextlib.closing(World(2)) as world:
+        world.run(2, run_in_parallel)

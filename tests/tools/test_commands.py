@@ -93,7 +93,6 @@ def test_a_peer_that_refuses_is_no_failure(command):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_bench_measures_memory_and_startup(command, tmp_path):
     file = tmp_path / "run.json"
     status, out, _ = command("bench", "memory", "startup", "--lengths", "256", *TINY, "--save", file)

@@ -42,7 +42,6 @@ def url(tmp_path):
         server.wait()
 
 
-@pytest.mark.long
 def test_smollm2_on_attentile(command, url, tmp_path):
     options = "--samples", 1, "--context", 256, "--max-tokens", 20, "--only", "retrieval,harmless"
     status, report, _ = command("score", url, *options, "--price-in", 1, "--price-out", 2, "--json")

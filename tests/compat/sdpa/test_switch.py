@@ -5,8 +5,8 @@ import contextlib
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from processes import World
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import CheckpointError, checkpoint
@@ -156,13 +156,16 @@ def test_other_kinds_of_tensor_are_left_to_pytorch(runs):
     assert_unnoticed(runs, torch.inference_mode()(others), reaches=False)
 
 
-def attend_to_a_shard(rank, store):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
-    from torch.distributed.tensor.experimental import context_parallel
+def attend_to_a_shard(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.experimental import context_parallel, register_sharding
 
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    mesh, whole = init_device_mesh("cpu", (2,)), [draw(1, 2, 8, 8).roll(n, 2) for n in range(3)]
+    # DTensor has no rule for PyTorch's CPU kernel, and would take a minute to work these out: by head, or by query.
+    @register_sharding(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    def placements(q, k, v, **keywords):
+        return [([Shard(1)] * 2, [Shard(1)] * 3), ([Shard(2)] * 2, [Shard(2), Replicate(), Replicate()])]
+
+    whole = [draw(1, 2, 8, 8).roll(n, 2) for n in range(3)]
     shards = [x.clone() for x in whole]
     with sdpa.activate():
         with context_parallel(mesh, buffers=shards, buffer_seq_dims=[2] * 3):  # it shards them in place
@@ -171,14 +174,13 @@ def attend_to_a_shard(rank, store):
         by_head = F.scaled_dot_product_attention(*(distribute_tensor(x, mesh, [Shard(1)]) for x in whole))
     torch.testing.assert_close(out, imported_earlier(queries, *whole[1:]))
     torch.testing.assert_close(by_head.full_tensor(), imported_earlier(*whole))
-    dist.destroy_process_group()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older DTensors may have no rule for SDPA on the CPU")
 @pytest.mark.slow
-@pytest.mark.long
-def test_context_parallel_attends_to_every_shard(tmp_path):
-    torch.multiprocessing.spawn(attend_to_a_shard, (tmp_path / "store",), nprocs=2)
+def test_context_parallel_attends_to_every_shard():
+    with contextlib.closing(World(2, [(2,)])) as world:
+        world.run((2,), attend_to_a_shard)
 
 
 def test_only_a_choice_of_the_math_kernel_is_left_to_pytorch(runs):

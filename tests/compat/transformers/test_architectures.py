@@ -53,16 +53,10 @@ def test_a_layer_without_a_mask_follows_its_flag_where_sdpa_does():
 
 
 class TestModelsThatChooseTheirKeys:
-    OTHERS = "axk2 dots3_note glm_moe_dsa glm5_next hy_v4_vl mistral_large4 qwen4 qwen4_exp qwen4_moe minimax_m3_vl"
+    SLOW = "hy_v4 axk2 dots3_note glm_moe_dsa glm5_next hy_v4_vl mistral_large4 qwen4 qwen4_exp qwen4_moe minimax_m3_vl"
 
     @pytest.mark.parametrize(
-        "name",
-        [
-            "deepseek_v32",
-            "minimax_m3_vl_text",
-            pytest.param("hy_v4", marks=pytest.mark.slow),
-            *(pytest.param(x, marks=[pytest.mark.slow, pytest.mark.long]) for x in OTHERS.split()),
-        ],
+        "name", ["deepseek_v32", "minimax_m3_vl_text", *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW.split())]
     )
     def test_they_equal_eager_attention(self, name):
         older = not hasattr(transformers.masking_utils, "build_attention_mask_from_topk")

@@ -44,18 +44,17 @@ print(json.dumps(report))
 @pytest.fixture(scope="module")
 def compiled() -> dict[str, int]:
     """How many kernels were built. It takes a process of its own, since Triton cannot both interpret and compile."""
-    return json.loads(finish(python(SCRIPT % SAMPLES, TRITON_INTERPRET=None)).splitlines()[-1])
+    process = python(SCRIPT % SAMPLES, TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1)
+    return json.loads(finish(process, 580).splitlines()[-1])
 
 
 @pytest.mark.parametrize("card", SAMPLES)
 @pytest.mark.slow
-@pytest.mark.long
 def test_kernels_compile_and_fit(compiled, card):
     assert compiled[card] >= 2
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_lengths_strides_bands_and_numbers_compile_nothing(compiled):
     assert compiled["varied"] == 3  # the ranges, the tile map and the forward
 

@@ -1,5 +1,6 @@
 """A Mask or a ScoreMod means what its function means at the time of the call, whatever has changed before."""
 
+import contextlib
 import copy
 import functools
 import io
@@ -7,7 +8,8 @@ import pickle
 
 import pytest
 import torch
-from harness import TILED, finish, python
+from harness import TILED
+from processes import World
 from torch.nn.attention.flex_attention import and_masks
 from torch.utils.checkpoint import checkpoint
 from variant_oracle import naive
@@ -157,12 +159,10 @@ def test_pickling_a_lambda_says_what_to_write():
     assert torch.equal(pickle.loads(pickle.dumps(mask))(0, 0, index[:, None], index), mask(0, 0, index[:, None], index))
 
 
-def train_sharded(store):
+def train_sharded(mesh):
     """In a process of its own. FSDP2 swaps the Parameter for a shard, and for another Parameter during each pass."""
     from torch.distributed.fsdp import fully_shard
 
-    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
-    mesh = torch.distributed.init_device_mesh("cpu", (1,))
     for compiles in (False, True):
         layer, plain = Layer(), Layer()
         if compiles:
@@ -175,10 +175,9 @@ def train_sharded(store):
             optimizer.step()
         assert not torch.equal(plain.table, Layer().table)
         torch.testing.assert_close(layer.table.full_tensor(), plain.table)
-    torch.distributed.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_a_table_trains_under_fsdp2(tmp_path):
-    script = "import sys, tests.front.tracing.test_fresh as x; x.train_sharded(sys.argv[1]); print('trained')"
-    assert finish(python(script, (tmp_path / "store").as_uri())).endswith("trained")
+def test_a_table_trains_under_fsdp2():
+    with contextlib.closing(World(1, [(1,)])) as world:
+        world.run((1,), train_sharded)

@@ -90,7 +90,6 @@ def test_each_instruction_set_of_this_processor(target, isa, monkeypatch):
 @on(CPU, CPU_BF16)
 @pytest.mark.parametrize("isa", cpu.supported_isas()[1:], ids=lambda isa: isa.name)
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_selection_on_each_instruction_set(target, isa, monkeypatch):
     """The conformance suite runs the best one, in every type."""
     use(monkeypatch, isa)
