@@ -7,7 +7,7 @@ import ast
 import subprocess
 import sys
 
-# pip's settings that uv takes as options of the same name. Each may hold several values, but for a certificate's path.
+# pip's settings that uv takes as options of the same name. Each may hold several values.
 LISTS = ("index-url", "extra-index-url", "find-links", "constraint", "trusted-host")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -33,6 +34,21 @@ def test_the_wheel_holds_every_source_file(wheel):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == {x.relative_to(ROOT / "src").as_posix() for x in files}
     assert {".cu", ".cuh", ".hpp", ".typed"} <= {Path(name).suffix for name in packed}
+
+
+def test_make_installs_from_the_indexes_that_pip_would_use(tmp_path, monkeypatch):
+    (tmp_path / "pip.conf").write_text(
+        "[global]\nindex-url = file:///overridden\nfind-links = /overridden\ncert = /my certificates\n"
+        "[install]\nindex-url = file:///mirror\nextra-index-url =\n  file:///a?b=c\n  file:///d\n"
+    )
+    for name in [x for x in os.environ if x.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.setenv("PIP_FIND_LINKS", "/wheels")
+    packages = runpy.run_path(str(ROOT / "install/packages.py"))
+    options = packages["options"](packages["settings"]())
+    indexes = ["--index-url=file:///mirror", "--extra-index-url=file:///a?b=c", "--extra-index-url=file:///d"]
+    assert options[:4] == [*indexes, "--find-links=/wheels"] and "--cert=/my certificates" in options
 
 
 @pytest.mark.slow
