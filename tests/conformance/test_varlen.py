@@ -46,6 +46,7 @@ def test_head_dims(target, dim, dim_v):
 
 
 @pytest.mark.parametrize(("count", "longest"), [(31, 150), (32, 20), (33, 150), (65, 40), (1100, 9)])
+@pytest.mark.slow
 def test_many_sequences(target, count, longest):
     rng = random.Random(count)
     lengths_q, lengths_k = ([rng.randint(0, longest) for _ in range(count)] for _ in "qk")

@@ -63,6 +63,7 @@ for index, card in enumerate(sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_table_of_hardware_names_the_back_end_that_is_chosen():
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")

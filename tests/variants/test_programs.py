@@ -326,6 +326,7 @@ def run_printed_triton(folder):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.slow
 def test_printed_triton_computes_what_pytorch_does(tmp_path):
     script = "import sys, tests.variants.test_programs as x; x.run_printed_triton(sys.argv[1]); print('checked')"
     assert finish(python(script, tmp_path, TRITON_INTERPRET=1)) == "checked"

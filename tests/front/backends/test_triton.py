@@ -161,6 +161,7 @@ def test_bias_and_tensor_mask(target, shape):
 
 @on(INTERPRETED)
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_random_expressions(target, seed):
     """The suite's own test, on a smaller case."""
     with pytest.MonkeyPatch.context() as patch:
