@@ -26,7 +26,7 @@ def url(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ["--device", "cpu", "--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
-    settings = os.environ | {"ATTENTILE_CACHE_DIR": str(tmp_path / "kernels")}
+    settings = os.environ | {"ATTENTILE_RECORD": str(tmp_path / "kernels")}
     with open(tmp_path / "log", "w") as log:
         command = [sys.executable, tmp_path / "serve.py", "serve", MODEL, *options]
         server = subprocess.Popen(command, stdout=log, stderr=log, env=settings, start_new_session=True)
@@ -48,7 +48,7 @@ def test_smollm2_on_attentile(command, url, tmp_path):
     (found,) = report["endpoints"]
     assert (status, found["model"], found["answered"], found["errors"]) == (0, MODEL, 10, 0)
     assert found["groups"]["retrieval"]["share"] == 1
-    assert list((tmp_path / "kernels").rglob("cpu-*.bin")), "the server did not run on attentile"
+    assert list((tmp_path / "kernels").glob("cpu-*.json")), "the server did not run on attentile"
 
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(MODEL)
     chats = [[{"role": "user", "content": x["prompt"]}] for x in report["tasks"]]
