@@ -26,6 +26,9 @@ from attentile.front import dispatch, faults, private, shortcut  # noqa: E402
 from attentile.front.backends import warp  # noqa: E402
 from attentile.kernels.warp import Card  # noqa: E402
 
+# They run in a process of their own: `make test-jax`. Beside JAX's GPU client, PyTorch's graph captures can fail.
+collect_ignore = ["jax"]
+
 
 def pytest_configure(config):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -20,6 +20,7 @@ from harness import (
     TRITON,
     WARP_FP16,
     Target,
+    needs_the_range_of_float32,
     on,
 )
 from oracle import Results
@@ -87,7 +88,12 @@ def test_rows_whose_whole_bias_is_huge(target, value):
 def test_a_huge_bias_on_each_path(target, lq, lk, dim, settings):
     case, padded, bias = padded_case(target, -1e9, lq, lk, dim=dim)
     ours = with_gradients(lambda q, k, v, x: target.call(case, q, k, v, bias=x, **settings)[0], case.d_out)
-    given = case.q, case.k, case.v, bias.to(target.dtype) if dim == 128 else bias  # that one is streamed
+    given = (
+        case.q,
+        case.k,
+        case.v,
+        bias.to(BF16) if dim == 128 and target.dtype == BF16 else bias,
+    )  # that one is streamed
     assert_close(target, ours(*given), with_gradients(swamped(case, padded), case.d_out), *given)
 
 
@@ -159,6 +165,8 @@ def assert_right_gradients(results, case, **settings):
 @pytest.mark.parametrize("factor", [1e4, 1e6, 1e15])
 @pytest.mark.parametrize("scale", [None, 0.3, -0.3])
 def test_huge_queries_and_keys(target, factor, scale):
+    if factor > 1e4:
+        needs_the_range_of_float32(target)
     case = scaled_up(target.dense(40, batch=1, heads=2, scale=scale), factor)
     assert_right_gradients(target.run(case), case)
 
@@ -219,6 +227,8 @@ def test_scores_that_differ_little_beside_their_size(target, offset, lq, lk):
 @everywhere
 @pytest.mark.parametrize("size", [1e4, 1e9, -1e9])
 def test_equal_huge_scores_share_the_weight(target, size):
+    if abs(size) > 1e4:
+        needs_the_range_of_float32(target)
     case = target.dense(40, 70, scale=0.3)
     case.q[:], case.k[:] = abs(size), size
     out, _, _, _, dv = target.run(case)
@@ -275,6 +285,7 @@ def test_a_ring_shares_the_weight_of_equal_huge_scores(target, by):
         torch.device(target.device),
     )
     if by == "products":
+        needs_the_range_of_float32(target)
         case.q[:], case.k[:] = 1e5, 1e5
     problem = batches.dense(case.q, case.k, case.v, True, None, 0.3, False)
     options.apply(problem, score_mod=(lambda s, b, h, i, j: s - 1e12) if by == "function" else None, absolute=True)

@@ -15,6 +15,7 @@ from harness import (
     WARP_FP16,
     assert_identical,
     forward_only,
+    needs_the_range_of_float32,
     on,
     same_bits,
 )
@@ -132,6 +133,7 @@ def test_bias_of_minus_infinity_masks(target):
 @everywhere
 def test_a_row_of_least_bias_gives_the_mean(target):
     """Only -inf masks. The least float, times log2(e), would overflow to it."""
+    needs_the_range_of_float32(target)
     case = forward_only(target.dense(130, 200))
     bias = torch.zeros(130, 200, device=target.device, dtype=target.dtype)
     bias[5], bias[:, 150:] = torch.finfo(target.dtype).min, torch.finfo(target.dtype).min
@@ -379,6 +381,8 @@ def test_dropout_follows_the_generator(target):
 @pytest.mark.parametrize("shape", [(4, 150, 200), (150, 200), (4, 1, 1)], ids=str)
 @pytest.mark.parametrize("size", [1.0, 2.0**-40], ids=["usual", "tiny"])
 def test_a_shared_bias_has_a_deterministic_gradient_from_the_kernels(target, shape, size, monkeypatch):
+    if size < 1:
+        needs_the_range_of_float32(target)
     monkeypatch.setattr(tiled, "backward", None)
     case, bias = target.dense(150, 200, batch=9), normal(target, *shape, dtype=torch.float32)
 

@@ -113,6 +113,12 @@ ALL_TARGETS = (
 )
 
 
+def needs_the_range_of_float32(target: Target) -> None:
+    """On a T4 every target is float16, which cannot hold such a test's inputs."""
+    if target.dtype == FP16:
+        pytest.skip("float16 cannot hold these values")
+
+
 def params(*targets: Target) -> list:
     return [pytest.param(x, id=str(x), marks=[pytest.mark.gpu] if x.device == "cuda" else []) for x in targets]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import CPU, HOPPER, finish, on, python
+from harness import CPU, HOPPER_FREE, finish, on, python
 
 import attentile
 from attentile.jit import CompileError, cache, cxx, nvrtc, source
@@ -222,9 +222,9 @@ def test_a_compiler_error_carries_the_log(home, tmp_path, compiler):
     assert not list(home.rglob("broken*"))
 
 
-@on(HOPPER, CPU)
+@on(HOPPER_FREE, CPU)
 def test_a_workload_shares_its_kernels(target):
-    """Lengths, head counts, bands, scales and hints are values at run time, and a later process compiles nothing."""
+    """Lengths, head counts, bands, scales and hints choose among few kernels, and a later process compiles none."""
     script = f"""
         import harness, torch
         from attentile.jit import cache

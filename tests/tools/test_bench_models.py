@@ -70,7 +70,7 @@ class TestModels:
     @pytest.mark.gpu
     def test_on_a_gpu_each_call_has_a_peer_in_each_mode(self, command):
         status, report, _ = command("bench", "models", "--device", "cuda", "--rounds", "1", "--json")
-        assert (status, len(timed(report))) == (0, 16)
+        assert (status, len(timed(report))) == (0, 16), "\n".join(report["failures"])
         assert all(
             ours["seconds"] and best["name"] == models.BEST and best["seconds"]
             for ours, best, *_ in timed(report).values()
