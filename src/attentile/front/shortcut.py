@@ -41,6 +41,9 @@ class Known:
     node: Callable[..., Sequence[Tensor]] | None  # runs it under autograd: see eager.py
     values: list[tuple[int, Any]]  # the tensor arguments whose values the plan is for, with those as lists
     extents: Sequence[int] = ()  # if the plan writes to `out`, those of the tensor arguments, with 0 for that one
+    # If it serves other lengths of the keys: the last of those, and the signature that is kept for one.
+    length: int = -1
+    kept: Hashable = None
 
     def serves(self, tensors: list[Tensor]) -> bool:
         if self.planned.place() != self.place:
@@ -64,7 +67,8 @@ class Known:
 
 
 _Entry = Known | Literal[False] | None  # False for a signature that must go the whole way
-_known: dict[Hashable, tuple[_Entry, Sequence[int] | None]] = {}  # with the sizes for a plan of another length
+_Kept = tuple[_Entry, Sequence[int] | None]  # with the sizes for a plan of another length
+_known: dict[Hashable, _Kept] = {}
 _NEW = None, None
 
 
@@ -94,7 +98,7 @@ def shortcut(function: _Function, *, growing: int = 0) -> _Function:
             return function(*args, **kwargs)
         loose = known is None and growing and not trains and len(args) > 2 and _without_length(layouts, growing)
         if loose and (known := _known.get((loose, rest), _NEW)[0]):
-            known, sizes = _keep((layouts, rest), *_stretched(known, args[1], args[2], growing))  # for the next layer
+            known, sizes = _at_length(known, (layouts, rest), args[1], args[2], growing)
         if known and known.serves(tensors):
             arrays = {}
             if known.extents:
@@ -122,11 +126,10 @@ def forget() -> None:
     dispatch.route.cache_clear()
 
 
-def _keep(signature: Hashable, known: _Entry, sizes: Sequence[int] | None) -> tuple[_Entry, Sequence[int] | None]:
+def _keep(signature: Hashable, known: _Entry, sizes: Sequence[int] | None) -> None:
     if len(_known) >= _MOST_SIGNATURES:
         _known.clear()
     _known[signature] = known, sizes
-    return known, sizes
 
 
 def _read(values: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Tensor], list[int]]:
@@ -166,6 +169,17 @@ def _without_length(layouts: tuple[Any, ...], dim: int) -> Hashable:
     if len(k_shape) != 4 or len(v_shape) != 4 or k_shape.pop(dim) != v_shape.pop(dim):
         return None
     return q, *k_shape, k[2:], *v_shape, v[2:], layouts[3:]
+
+
+def _at_length(known: Known, signature: Hashable, k: Tensor, v: Tensor, dim: int) -> _Kept:
+    """A length that comes twice will come for a model's other layers too. So it is kept, in place of the last."""
+    found, length = _stretched(known, k, v, dim), k.shape[dim]
+    if length == known.length:
+        _known.pop(known.kept, None)
+        _keep(signature, *found)
+        known.kept = signature
+    known.length = length
+    return found
 
 
 def _stretched(known: Known, k: Tensor, v: Tensor, dim: int) -> tuple[Known | None, Sequence[int] | None]:
