@@ -88,12 +88,8 @@ def test_rows_whose_whole_bias_is_huge(target, value):
 def test_a_huge_bias_on_each_path(target, lq, lk, dim, settings):
     case, padded, bias = padded_case(target, -1e9, lq, lk, dim=dim)
     ours = with_gradients(lambda q, k, v, x: target.call(case, q, k, v, bias=x, **settings)[0], case.d_out)
-    given = (
-        case.q,
-        case.k,
-        case.v,
-        bias.to(BF16) if dim == 128 and target.dtype == BF16 else bias,
-    )  # that one is streamed
+    streamed = dim == 128 and target.dtype == BF16
+    given = case.q, case.k, case.v, bias.to(BF16) if streamed else bias
     assert_close(target, ours(*given), with_gradients(swamped(case, padded), case.d_out), *given)
 
 

@@ -14,6 +14,7 @@ from attentile.tools import bench, contenders, parse, timing
 from attentile.tools.bench import bounds, registry, settings, variants
 from attentile.tools.plan.presets import PRESETS
 from attentile.tools.reference import Reference, WrongResult
+from attentile.tools.reference import attention as naive
 from attentile.tools.workload import Workload
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -151,6 +152,16 @@ def test_the_reference_knows_each_variant(variant):
     assert Reference(workload, inputs, gradients=True).check(results) < 1e-5
     with pytest.raises(WrongResult):
         Reference(dataclasses.replace(plain, causal=workload.causal), inputs, gradients=True).check(results)
+
+
+def test_the_last_rows_are_checked_along_with_those_before_them():
+    workload = Workload("bf16", 1, 66, 1, 1, 16, 16, causal=False)
+    inputs = workload.inputs(CPU)
+    reference, out = Reference(workload, inputs, gradients=False), naive(*inputs[:3], causal=False)
+    last = torch.arange(66).view(1, 66, 1, 1) == 65
+    assert reference.check({"out": out * (1 + 0.06 * last)}) < 0.02  # as rounding may leave one small row
+    with pytest.raises(WrongResult):
+        reference.check({"out": out * ~last})
 
 
 def test_long_documents_are_checked_one_by_one():

@@ -116,5 +116,9 @@ def _attend(workload: Workload, inputs: Inputs, bias: Tensor | None, gradients: 
 
 
 def _stretch_rms(x: Tensor) -> Tensor:
+    """The last stretch overlaps the one before it. A few rows alone may be small beside their rounding."""
     squares = x.square().mean(-1).flatten(0, 1)
-    return torch.nn.functional.avg_pool1d(squares, min(_STRETCH, squares.shape[1]), ceil_mode=True).sqrt()
+    size = min(_STRETCH, squares.shape[1])
+    return torch.cat(
+        [torch.nn.functional.avg_pool1d(squares, size), squares[:, -size:].mean(1, keepdim=True)], 1
+    ).sqrt()
