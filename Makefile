@@ -132,7 +132,8 @@ $(VLLM)/.installed: tests/compat/vllm/requirements.txt | .venv/.installed-dev
 	$(INSTALL) --python .venv --upgrade --no-deps --target $(VLLM) --requirements $<
 	touch $@
 
+# That torch's compiler imports setuptools, without declaring it.
 $(OLDEST_TORCH)/.installed: pyproject.toml | $(BIN)/uv
 	$(PYTHON) -m venv --without-pip $(OLDEST_TORCH)
-	$(INSTALL) --python $(OLDEST_TORCH) "torch==2.10.0" --editable ".[test]"
+	$(INSTALL) --python $(OLDEST_TORCH) "torch==2.10.0" setuptools --editable ".[test]"
 	touch $@
