@@ -90,3 +90,10 @@ def test_blocks_that_would_share_a_multiprocessor_leave_the_spare_ones_free(quer
     assert launches(given)[0].geometry.blocks > 132
     grid = launches(dataclasses.replace(given, spare_multiprocessors=8))[0].geometry
     assert grid.blocks <= 124 and grid.shared_bytes > 200_000
+
+
+@pytest.mark.parametrize("shared_prefixes", [False, True])
+def test_a_padded_batch_may_have_fewer_queries_than_sequences(shared_prefixes):
+    padded = paged(1, 4096, batch=64, shared_prefixes=shared_prefixes)
+    q, offsets = Array.new("bfloat16", 1, 20, 32, 128), Spans(Array.new("int32", 65))
+    assert functions(dataclasses.replace(padded, q=q, queries=offsets)).count("forward") == 1 + shared_prefixes

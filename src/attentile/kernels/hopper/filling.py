@@ -91,7 +91,7 @@ def cost(job: Job, spec: ForwardSpec, count: int) -> Filling:
     row_tiles = max(queries / spec.outer_rows + 0.5, 1) if packed else ceil_div(queries, spec.outer_rows)
     if packed and call.page_table is not None:  # most of those are decoding, and go to another kernel
         row_tiles = queries / spec.outer_rows
-    tiles = math.ceil(call.batch * row_tiles) * call.q.shape[2] // spec.fan * spec.slices
+    tiles = max(math.ceil(call.batch * row_tiles), 1) * call.q.shape[2] // spec.fan * spec.slices
 
     def steps(keys: int) -> float:
         return ceil_div(ceil_div(keys, spec.bn), count) * _step(spec) + _START + _MERGE_A_CUT * (count > 1)
