@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import oracle
@@ -20,6 +21,26 @@ def test_fresh_thread(target):
     case = target.dense(200, causal=True)
     with ThreadPoolExecutor(1) as pool:
         oracle.check(pool.submit(target.run, case).result(), case)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available() or not hasattr(os, "fork"), reason="needs MKL and fork")
+@pytest.mark.slow
+def test_the_first_result_of_a_process_is_as_exact_as_later_ones():
+    """MKL's threads race in its first call, in one process of forty."""
+    script = """
+        import os, torch, attentile
+        wrong = 0
+        for _ in range(200):
+            if not os.fork():
+                torch.set_num_threads(2)
+                torch.ones(40, 1) @ torch.ones(1, 32)  # as in a model, a product and the threads have run before
+                torch.ones(2**17).add(1)
+                first, second = (attentile.nn.sinusoidal_positions(64, 128, dtype=torch.float64) for _ in range(2))
+                os._exit(not torch.equal(first, second))
+            wrong += os.wait()[1] != 0
+        print(wrong)
+    """
+    assert finish(python(script, OMP_WAIT_POLICY="active")) == "0"
 
 
 def test_threads_at_once(target):
