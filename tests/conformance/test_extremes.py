@@ -174,11 +174,15 @@ def test_rows_whose_first_blocks_are_masked(target, window, level):
 
 @on_range_targets
 @pytest.mark.parametrize(("slope", "window"), [(2, (None, 0)), (-2, (0, None)), (2, (20, 20)), (-2, (20, 20))], ids=str)
-def test_masked_keys_score_highest(target, slope, window):
+def test_masked_keys_score_highest(target, slope, window, request):
     """Their weights are infinite before the mask, and must not count in the maximum."""
     key = torch.arange(300) - 150
-    case = with_levels(target, slope * key[None], 300, window=window, dim_v=64)
-    target.check(case, fp32_scores=True)
+    target.check(with_levels(target, slope * key[None], 300, window=window, dim_v=64), fp32_scores=True)
+    if target == HOPPER_WIDE:
+        if window == (None, 0):
+            reason = "one value of dq is 1.05 of its bound off, since delta sums 512 rounded columns of the output"
+            request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+        target.check(with_levels(target, slope * key[None], 300, window=window), fp32_scores=True)
 
 
 @on_all_targets
