@@ -27,6 +27,17 @@ def test_many_keys(target):
 
 
 @on(A100)
+def test_a_group_of_more_heads_than_the_card_holds_blocks(target):
+    target.check(target.dense(3, 130, batch=9, heads=7, kv_heads=1, dim=32, causal=True))
+
+
+@on(A100)
+def test_tiles_that_sum_several_heads_to_save_memory(target, monkeypatch):
+    monkeypatch.setattr("attentile.kernels.cuda.gradients._PARTS_BYTES", 0)
+    target.check(target.dense(20, 270, batch=1, heads=4, kv_heads=1, dim=32), deterministic=True)
+
+
+@on(A100)
 def test_short_packed_sequences_beside_a_long_one(target):
     case = target.packed([5, 0, 80, 33, 9], [140, 3, 20, 0, 9], tail=3, heads=2, dim=40, causal=True)
     first, second = (target.check(case, deterministic=True) for _ in range(2))

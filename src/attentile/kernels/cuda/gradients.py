@@ -8,6 +8,8 @@ from attentile.kernels.cuda.job import Grid, Job, Value, ceil_div, mean_lengths,
 from attentile.kernels.cuda.spec import HELPER_THREADS, Spec
 from attentile.variants import graph
 
+_PARTS_BYTES = 256 << 20  # that partial results of dK and dV may always take
+
 
 class Inputs(NamedTuple):
     out: Operand  # in v's type and width
@@ -59,17 +61,27 @@ def divide(job: Job, spec: Spec, key_tiles: int, resident: int, blocks: int | No
     queries, fan, cuts = mean_lengths(call)[0], 1, 1
     # A tile has one row of a mask's map, which it walks from end to end. A window leaves it too little to cut.
     if not (mask and mask.varies & graph.BY_HEAD):
-        fan = heads_per_tile(call.group, (blocks or key_tiles) * call.k.shape[2], resident)
+        fan = max(heads_per_tile(call.group, (blocks or key_tiles) * call.k.shape[2], resident), least_fan(job))
     if not mask and call.band.width >= queries:
         cuts = query_cuts(key_tiles * call.q.shape[2] // fan, ceil_div(queries, spec.inner_rows), resident)
     return fan, cuts
+
+
+def least_fan(job: Job) -> int:
+    """The fewest heads that a tile must sum, for the partial results to be small, or at most four times an fp32 dQ.
+
+    It is 1 unless there are many more keys than queries.
+    """
+    call = job.call
+    most = max(_PARTS_BYTES, 16 * call.q.size) // (4 * (call.k.size + call.v.size))
+    return next(fan for fan in range(1, call.group + 1) if call.group % fan == 0 and call.group // fan <= max(most, 1))
 
 
 def heads_per_tile(group: int, key_tiles: int, multiprocessors: int) -> int:
     """How many of the `group` query heads that share a key head one backward tile sums.
 
     All of them is cheapest: dK and dV never leave the registers. Fewer make more tiles, to fill the card, at the
-    price of fp32 partial results; that happens only while those are small.
+    price of fp32 partial results.
     """
     divisors = (fan for fan in range(group, 1, -1) if group % fan == 0)
     return next((fan for fan in divisors if key_tiles * (group // fan) >= 3 * multiprocessors), 1)

@@ -32,7 +32,8 @@ def plan(job: Job) -> Plan:
         repeats = ceil_div(key_tiles * heads, resident)
         order, blocks = numbering(ceil_div(call.batch, repeats), heads, ceil_div(key_rows, spec.bn), heads)
     else:
-        order, blocks = job.number(call.keys, key_rows, spec.bn, kv_heads * parts, tiles.section(call, resident // fan))
+        section = tiles.section(call, max(resident // fan, 1))
+        order, blocks = job.number(call.keys, key_rows, spec.bn, kv_heads * parts, section)
     helpers, helper_warps = job.number(call.queries, rows, 16, heads)
 
     d_q, d_k, d_v = (job.buffer(f"d{name}", call.result_type, *getattr(call, name).shape) for name in "qkv")

@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from attentile.core.call import Call
+from attentile.kernels.cuda.gradients import least_fan
 from attentile.kernels.cuda.job import ceil_div, mean_lengths
 from attentile.kernels.warp import listed
 from attentile.kernels.warp.cards import Card
@@ -196,6 +197,8 @@ def _shares_gradients(job: Job) -> bool:
     """Whether every sequence adds to the same elements of the captured arrays' gradients, by the same factors."""
     call, gradients = job.call, job.hooks.gradients if job.hooks else ()
     if not gradients or not call.dense or call.batch == 1 or call.deterministic:
+        return False
+    if least_fan(job) > 1:  # a tile that sums on chip has one head
         return False
     # An index along an axis of size 1 is clamped to 0. In a dense call, every sequence has the same positions.
     terms = [x.factor for x in gradients]
