@@ -47,21 +47,41 @@ _UNSET |= {"attn_layer_indices": [1], "vocabulary_map": {"<image>": 100, "<|extr
 _KINDS = transformers.configuration_utils.ALLOWED_LAYER_TYPES
 _SPARSE = "indexed_attention" if "indexed_attention" in _KINDS else "minimax_m3_sparse"  # its name in 5.17
 _BLOCKS = {"layer_types": ["full_attention", _SPARSE], "num_attention_heads": 4, "num_key_value_heads": 2}
+_HYBRID = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
+_HYBRID |= {"attention_hidden_size": 2 * _WIDTH, "attention_head_dim": _WIDTH, "num_key_value_heads": _HEADS}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+_COMPASS = {"layer_types": ["sliding_attention", "full_attention"]}
+_COMPASS |= {"rope_parameters": {"sliding_attention": _ROPE, "full_attention": None}}
 # What the shrinking cannot guess. A key with dots is a path into the configuration's parts.
 _HINTS = {
+    "apertus1p5": {
+        **{"image_token_offset": 128, "vision_config.codebook_size": 16, "vision_config.base_channels": _WIDTH},
+        **{"audio_token_offset": 144, "audio_config.codebook_size": 16, "text_config.output_vocab_size": 128},
+    },
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2},
     "blip-2|instructblip.*": {"image_token_index": 5, "video_token_index": 5, "num_query_tokens": 1},
     "blt": {"use_cache": False, "patch_in_forward": False, "patcher_config.hidden_size": _WIDTH},
+    "cohere_compass": {f"text_config.{key}": x for key, x in _COMPASS.items()},
+    "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0, "ffn_config.hidden_size": _WIDTH},
     "d_fine|deimv2|pp_doclayout_v.|rt_detr(_v2)?": {"d_model": _WIDTH, "decoder_in_channels": [_WIDTH] * 3},
     "dots3_note": {"vision_config.adapter_in_dim": _WIDTH, "audio_config.adapter_input_size": _WIDTH},
     "emu3": {"vq_config.base_channels": _WIDTH, "vq_config.codebook_size": _WIDTH},
+    "esmc": {"num_key_value_heads": _HEADS, "vocab_size": VOCABULARY},
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16},
+    "kolibri1_1": {
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention", "indexed_attention"],
+        **{"num_hidden_layers": 4, "index_layers": [1, 3], "kv_source_layers": [0, 1, 1, 1], "mlp_only_layers": [0]},
+        **{"index_pool_size": 8, "index_compression": 2, "index_num_local_tokens": 1, "index_num_sink_tokens": 1},
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4},
     "minimax_m3_vl": {f"text_config.{key}": x for key, x in _BLOCKS.items()},
     "minimax_m3_vl_text": _BLOCKS,
+    "moonshine_streaming": {"num_key_value_heads": _HEADS},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"attention_hidden_size": 2 * _WIDTH, "attention_head_dim": _WIDTH, "num_key_value_heads": _HEADS},
+    "zamba": _HYBRID | {"n_mamba_heads": 2},
+    "zamba2": _HYBRID | {"hybrid_layer_ids": [0, 2], "mamba_headdim": _HEAD_DIM, "num_query_groups": _HEADS},
 }
 
 

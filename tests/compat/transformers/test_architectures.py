@@ -74,6 +74,14 @@ class TestModelsThatChooseTheirKeys:
         else:
             assert subject(name).judge(sweep_checks.CHECKS["packed, position_ids"])[0] == sweep_checks.REFUSED
 
+    @pytest.mark.parametrize("name", ["kolibri1_1", pytest.param("deepseek_v4", marks=pytest.mark.slow)])
+    def test_those_that_pass_only_a_mask(self, name):
+        """Kolibri's indexer reads no cache, yet it looks across documents, and at the padding on the right."""
+        if name == "deepseek_v4" and transformers.__version__.startswith("5.17"):
+            pytest.skip("in this release it is refused, since its layers widen only a mask that is a tensor")
+        assert_equal(name, "whole", "left padding", "backward", "generate, default cache")
+        assert_equal(name, "packed, position_ids", "packed, cu_seq_lens", verdicts=[sweep_checks.REFUSED])
+
     def test_lists_are_never_handed_to_pytorch(self, monkeypatch):
         monkeypatch.setattr(attending, "has_lead", lambda query: False)
         monkeypatch.setattr(attending, "pytorch_leads", lambda *arguments: True)

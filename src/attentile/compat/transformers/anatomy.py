@@ -76,11 +76,17 @@ def _mixes_tokens(module: nn.Module) -> bool:
     """In a model that generates, whatever looks at earlier tokens must read them from the cache."""
     if any(map(_slides, module.children())) or getattr(module, "trigram_input", False):  # as in MobileBERT
         return True
-    if not _reads_cache(type(module)) or any(calls_interface(type(x)) for x in module.modules()):
+    looks_back = _reads_cache(type(module)) or _ranks_keys(type(module))
+    if not looks_back or any(calls_interface(type(x)) for x in module.modules()):
         return False
     if _ranks_under_the_mask(module):
         return False
     return not any(_reads_cache(type(x)) for x in module.modules() if x is not module)  # or the inner one is the mixer
+
+
+def _ranks_keys(kind: type[nn.Module]) -> bool:
+    """Whether it is an indexer. One that is handed its layer's keys has no need of the cache."""
+    return kind.__name__.endswith("Indexer") and any("key" in name for name in arguments(kind))
 
 
 def _ranks_under_the_mask(module: nn.Module) -> bool:

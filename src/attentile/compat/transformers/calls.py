@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attentile.compat.transformers import batching, documents, masking, packing, scope, search
+from attentile.compat.transformers import anatomy, batching, documents, masking, packing, scope, search
 from attentile.compat.transformers.inputs import Inputs, is_ready_made, signature
 from attentile.compat.transformers.pattern import Pattern
 
@@ -44,6 +44,8 @@ def _run(model: Any, forward: Callable[..., Any], inputs: Inputs) -> Any:
     if outer is not None:
         call.translates = call.translates or outer.translates
         call.labels = outer.labels if call.labels is None else call.labels
+    if call.labels is not None and anatomy.of(model).mixers:  # which may read the padding that attention would skip
+        call.labels = None
 
     if inputs.get("read_index") is not None:
         text = None
