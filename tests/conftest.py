@@ -1,10 +1,12 @@
 """Fixtures that pin a test to one back end and make uninitialised memory show."""
 
 import atexit
+import contextlib
 import dataclasses
 import fcntl
 import gc
 import os
+import re
 import shutil
 import signal
 import sys
@@ -18,9 +20,9 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("harness")
 
+import gpu_model  # noqa: E402
 import gpu_order  # noqa: E402
 import harness  # noqa: E402
-import warp_model  # noqa: E402
 
 from attentile.front import dispatch, faults, private, shortcut  # noqa: E402
 from attentile.front.backends import warp  # noqa: E402
@@ -28,6 +30,10 @@ from attentile.kernels.warp import Card  # noqa: E402
 
 # They run in a process of their own: `make test-jax`. Beside JAX's GPU client, PyTorch's graph captures can fail.
 collect_ignore = ["jax"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-model", action="store_true", help="run the CUDA families' tests on a model of a GPU")
 
 
 def pytest_configure(config):
@@ -70,8 +76,28 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available() and not _is_modelled(item):
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (AssertionError, RuntimeError) as error:
+        if not (
+            _is_modelled(item) and re.search("not compiled with CUDA|dummy base class|no NVIDIA driver", str(error))
+        ):
+            raise
+        with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):
+            faults.raise_reported()
+        pytest.skip("calls CUDA itself, which the model is not")
+
+
+def _is_modelled(item):
+    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    cuda = isinstance(target, harness.Target) and target.device == "cuda" and target.backend in ("hopper", "warp")
+    return cuda and item.config.getoption("on_model")
 
 
 @pytest.fixture(autouse=True)
@@ -133,10 +159,12 @@ def much_memory(tmp_path_factory):
 @pytest.fixture
 def target(request, monkeypatch, poison):
     """A harness.Target. Only missing hardware or tools skip it: a back end that declines for another reason fails."""
-    target = request.param
+    target, multiprocessors = request.param, gpu_model.MULTIPROCESSORS
+    if _is_modelled(request.node):  # with an H100's plans
+        target, multiprocessors = dataclasses.replace(target, device="cpu", card=target.card or (9, 0)), 132
     if target.backend == "warp" and target.card is None and warp.card(torch.device("cuda", 0)).turing:
         target = dataclasses.replace(target, dtype=torch.float16)  # a T4's only type
-    if target.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+    if target.backend == "hopper" and target.device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     if target.backend == "hopper" and target.cuts is not None:
         harness.force_filling(monkeypatch, target.cuts)
@@ -144,8 +172,8 @@ def target(request, monkeypatch, poison):
         pytest.skip("needs a C++ compiler")
     if target.backend == "triton" and target.device == "cpu":
         pytest.importorskip("triton_interpreter").prepare(monkeypatch)
-    if target.backend == "warp" and target.device == "cpu":
-        warp_model.prepare(monkeypatch, target.card)
+    if target.modelled:
+        gpu_model.prepare(monkeypatch, target.backend, target.card or (9, 0), multiprocessors)
     elif target.card:
         card = Card(target.card, 0)
         if not Card(torch.cuda.get_device_capability(), 0).can_stand_in_for(card):

@@ -192,6 +192,8 @@ def test_fp8_checks_its_indices_too(target):
 
 @on(*CUDA, TRITON)
 def test_lengths_where_there_are_no_keys_at_all(target):
+    if target.modelled:
+        pytest.skip("a kernel of Triton's checks such a call")
     call = paged(target, 1, [5, 5])
     call.table, call.lengths = call.table[:, :0], target.index([0, 5])
     out = faulty(target, call.run, ValueError, "lengths").out

@@ -382,7 +382,7 @@ def test_bad_values_raise_at_once_on_the_cpu_and_when_checked(target, monkeypatc
     call.table, call.lengths = call.table.long(), call.lengths.long()
     name, place, value, message = BAD_VALUES[fault]
     getattr(call, name)[place] = value
-    monkeypatch.setenv("ATTENTILE_CHECK", str(target.device != "cpu"))
+    monkeypatch.setenv("ATTENTILE_CHECK", str(target.device != "cpu" or target.modelled))
     with pytest.raises(ValueError, match=message):
         call.run()
 

@@ -151,7 +151,7 @@ BAD_OFFSETS = {
 @pytest.mark.parametrize("kind", BAD_OFFSETS)
 def test_bad_cu_seqlens_raise(target, kind, side, monkeypatch):
     """Always on the CPU, and on a GPU if asked."""
-    monkeypatch.setenv("ATTENTILE_CHECK", str(int(target.device == "cuda")))
+    monkeypatch.setenv("ATTENTILE_CHECK", str(int(target.device == "cuda" or target.modelled)))
     offsets, message = BAD_OFFSETS[kind]
     case = target.packed([100, 100], [100, 100])
     setattr(case, f"cu_{side}", target.index(offsets, torch.int64))

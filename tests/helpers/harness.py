@@ -42,6 +42,11 @@ class Target:
         return f"{self.backend}-{self.device}-{str(self.dtype).removeprefix('torch.')}{card}{path}"
 
     @property
+    def modelled(self) -> bool:
+        """Whether it is a CUDA family on the model of a GPU."""
+        return self.device == "cpu" and self.backend in ("hopper", "warp")
+
+    @property
     def lse_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, FP32)
 

@@ -31,7 +31,7 @@ class Consumer : Warpgroup {
   }
 
  private:
-  static constexpr int FIRST_DQ_COLUMNS = D > 128 ? 128 : 64;
+  static constexpr int FIRST_DQ_COLUMNS = D > 128 ? 128 : D / 2;
   static_assert(SPLIT_KEYS ? BN == 128 && (BM == 128 || (BM == 64 && D > 64)) : BN == 64 && BM == 64);
   static_assert(!TALL || (!JOINT && STAGE_DQ && D <= 128));
 
