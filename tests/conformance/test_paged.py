@@ -285,9 +285,11 @@ def test_fp8_pages_that_are_long_or_have_every_option(target):
     paged(target, [1, 30], [270, 90], fp8=True).check(**scales, **every_option(target, 2))
 
 
-@on(TRITON, CPU, TILED)
+@on(HOPPER, HOPPER_FP16, TRITON, CPU, TILED)
 def test_latent_fp8_pages(target):
     paged(target, 1, [130, 9], heads=4, fp8=True, **MLA).check(k_scale=0.1, v_scale=0.1)
+    narrower = MLA | {"dim": 320, "dim_v": 256}
+    paged(target, [2, 0, 9], [700, 64, 65], 5, heads=16, fp8=True, **narrower).check(k_scale=0.1, causal=True)
 
 
 @everywhere

@@ -35,6 +35,12 @@ def test_wide_heads(target):
 
 
 @on(MODEL)
+def test_latent_fp8_pages(target):
+    call = paged(target, [2, 0, 5], [300, 64, 65], 5, fp8=True, latent=True, heads=16, kv_heads=1, dim=576, dim_v=512)
+    call.check(k_scale=0.1, v_scale=0.1, causal=True)
+
+
+@on(MODEL)
 def test_a_cache_that_grows_under_three_layers(target):
     """One plan serves every length, and a length that comes again is kept."""
     for length in (300, 301, 302, 301, 400):

@@ -21,9 +21,9 @@ def declines(call: Call) -> str | None:
         return f"it needs bfloat16, float16 or float8_e4m3fn, and got {q.dtype}"
     d, dv = q.shape[3], v.shape[3]
     fp8 = call.quantize or FP8 in (q.dtype, k.dtype)
-    widest, kind = (specs.NARROW_DIM, " in FP8") if fp8 else (specs.MAX_HEAD_DIM, ", or 16-bit latent pages")
+    widest, kind = (specs.NARROW_DIM, " in FP8") if fp8 else (specs.MAX_HEAD_DIM, "")
     if not (0 < d <= widest and 0 < dv <= widest) and not _is_latent(call):
-        return f"it needs head dims from 1 to {widest}{kind}, and got {d} and {dv}"
+        return f"it needs head dims from 1 to {widest}{kind}, or latent pages, and got {d} and {dv}"
     if call.page_table is not None:
         if not (readable_in_place(k) and readable_in_place(v)):
             return "it needs pages whose rows are contiguous, evenly spaced multiples of 16 bytes"
@@ -64,7 +64,7 @@ def plan_rounding(call: Call, gpu: Gpu) -> Plan:
 def _is_latent(call: Call) -> bool:
     d, dv = call.k.shape[3], call.v.shape[3]
     fits = 0 < dv <= min(d, specs.LATENT_DIMS[1]) and d <= specs.LATENT_DIMS[0]
-    return call.latent and fits and call.k.dtype == call.q.dtype and not call.quantize
+    return call.latent and fits and not call.quantize
 
 
 def _reaches(job: Job) -> bool:

@@ -160,7 +160,7 @@ class DecodeSpec(Spec):
 
     def products(self) -> tuple[set[int], str, str]:
         element = super().products()[1]
-        return {self.bn, min(self.dv, 256)}, element, "f16" if self.fp8 else element
+        return {self.bn, min(self.dv, 256)}, element, "f16" if self.fp8 and not self.latent else element
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,7 +287,7 @@ def decode_spec(
     d, dv = kernel_dims(d, dv)
     spec = functools.partial(DecodeSpec, bf16=bf16, d=d, dv=dv, bn=64, hooks=hooks, dropout=dropout, prefixes=prefixes)
     if (d, dv) == LATENT_DIMS:
-        return spec(latent=True, q_stages=1)
+        return spec(latent=True, fp8=fp8, q_stages=1)
     # Small blocks of keys load faster than one warpgroup takes them in, and what shared prefixes leave of a sequence is
     # mostly its start and its end. Two thread blocks then share a multiprocessor, if their registers allow.
     if hooks is None and not dropout and d == 64:

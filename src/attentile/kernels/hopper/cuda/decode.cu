@@ -46,7 +46,7 @@ class Consumer {
         shape_scores(s, scale, piece, rows, block);
         halved ? softmax.step<1>(s, unit * LOG2E) : softmax.step<2>(s, unit * LOG2E);
         drop_out(s, piece, rows, block);
-        pack<BF16 && !FP8>(weights, s);
+        pack<BF16 && !RAW>(weights, s);
         rescale(o, softmax.carry);
         issue_values(o, weights, 0);
         if (LATENT) send(weights, softmax.carry);

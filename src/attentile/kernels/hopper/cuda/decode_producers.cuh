@@ -43,16 +43,17 @@ static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_B
 
 // Eight threads share a row of keys, 16 bytes each a round, and each thread serves four rows.
 constexpr int ELEMENTS = FP8 ? 16 : 8, K_ROUNDS = ceil_div(D, 8 * ELEMENTS), V_ROUNDS = ceil_div(DV, 8 * ELEMENTS);
-// With two thread blocks to a multiprocessor there are no registers for a warpgroup that only widens.
-constexpr bool WIDENER = FP8 && BLOCKS == 1, LOADER_WIDENS = FP8 && !WIDENER;
+// FP8 waits in RAW stages to be widened, except latent keys, which leave shared memory no room for those. With two
+// thread blocks to a multiprocessor there are no registers for a warpgroup that only widens.
+constexpr bool RAW = FP8 && !LATENT, WIDENER = RAW && BLOCKS == 1, LOADER_WIDENS = RAW && !WIDENER;
 constexpr int THREADS = WIDENER || LATENT ? 384 : 256;
-static_assert(BN == 64 && !(FP8 && LATENT));
+static_assert(BN == 64);
 
 struct Shared {
   Matrix<64, D> q[Q_STAGES];
   Matrix<BN, D> k[STAGES];
   Optional<!LATENT, Matrix<BN, DV>, STAGES> v;
-  Optional<FP8, uint4[4][K_ROUNDS + V_ROUNDS][128], RAW_STAGES> raw;  // as the threads loaded them
+  Optional<RAW, uint4[4][K_ROUNDS + V_ROUNDS][128], RAW_STAGES> raw;  // as the threads loaded them
   Optional<LATENT, uint4[128], 5> weights;                            // and factors, in register order
   Ring<Piece> queue;
   Stretch stretch;
@@ -150,22 +151,54 @@ DEV void load_block(const Parameters& p, Shared& shared, int stage, const uint4*
   if (!LATENT) copy(1, p.results.out.dim, shared.v[FP8 ? 0 : stage], V_ROUNDS);
 }
 
+// Widens one round of the thread's four rows.
+template <bool BRAIN, int COLUMNS>
+DEV void widen_round(Matrix<BN, COLUMNS>& to, const uint4 (&x)[4], int round) {
+  const bool swapped = threadIdx.x & 4;  // these lanes write to the next panel, and so start with the other banks
+  UNROLL for (int second = 0; second < 2; second++) {
+    const int own = 2 * served_vector(round) + (second != swapped);
+    const u32 start = to.vector_address(served_row(0), own);
+    UNROLL for (int i = 0; i < 4; i++) {
+      const uint2 low = widen_fp8<BRAIN>(own % 2 ? x[i].z : x[i].x), high = widen_fp8<BRAIN>(own % 2 ? x[i].w : x[i].y);
+      if (to.PANELS % 2 == 0 || own < 8 * to.PANELS) store_vector(start + 16 * 128 * i, {low.x, low.y, high.x, high.y});
+    }
+  }
+}
+
 template <bool BRAIN, int COLUMNS>
 DEV void widen_block(Matrix<BN, COLUMNS>& to, const uint4 (&raw)[4][K_ROUNDS + V_ROUNDS][128], int first_round) {
-  const bool swapped = threadIdx.x & 4;  // these lanes write to the next panel, and so start with the other banks
   UNROLL for (int round = 0; round < ceil_div(COLUMNS, 128); round++) {
     uint4 x[4];
     UNROLL for (int i = 0; i < 4; i++) x[i] = raw[i][first_round + round][threadIdx.x % 128];
-    UNROLL for (int second = 0; second < 2; second++) {
-      const int own = 2 * served_vector(round) + (second != swapped);
-      const u32 start = to.vector_address(served_row(0), own);
-      UNROLL for (int i = 0; i < 4; i++) {
-        const uint2 low = widen_fp8<BRAIN>(own % 2 ? x[i].z : x[i].x),
-                    high = widen_fp8<BRAIN>(own % 2 ? x[i].w : x[i].y);
-        if (to.PANELS % 2 == 0 || own < 8 * to.PANELS)
-          store_vector(start + 16 * 128 * i, {low.x, low.y, high.x, high.y});
-      }
-    }
+    widen_round<BRAIN>(to, x, round);
+  }
+}
+
+// Takes a block of latent FP8 keys through the registers, each round while the one before is widened. They serve as
+// the values too, so the weights keep the queries' type. Rows past the sequence's end repeat its last key.
+template <class KeysPipe>
+DEV void pass_latent_block(const Parameters& p, Shared& shared, KeysPipe& kv, const uint4* own) {
+  const uint4* from[4];
+  uint4 next[4];
+  const auto fetch = [&](int round) {
+    const bool inside = ELEMENTS * served_vector(round) < p.dim;
+    UNROLL for (int i = 0; i < 4; i++) next[i] = inside ? __ldcg(from[i] + 8 * round) : uint4{};
+  };
+  UNROLL for (int i = 0; i < 4; i++) from[i] = served_source(own, i, 0);
+  fetch(0), kv.wait_free();
+  NO_UNROLL for (int round = 0; round < K_ROUNDS; round++) {
+    const uint4 x[4] = {next[0], next[1], next[2], next[3]};
+    fetch(round + 1), widen_round<BF16>(shared.k[kv.stage()], x, round);
+  }
+  kv.publish();
+}
+
+// With only two stages, a latent block would be asked for too late. One block of a team brings it into L2 for all.
+DEV void prefetch_latent_block(const Parameters& p, const uint4* own) {
+  constexpr int LINES = ceil_div(K_ROUNDS, 2);  // to each half of a warp
+  if ((blockIdx.x & p.division.team() - 1) == 0 || p.division.key_heads > 1) {
+    const int first = lane() / 16 * 8 * LINES;
+    UNROLL for (int i = 0; i < LINES; i++) prefetch_l2(own + min(first + 8 * i, p.dim / ELEMENTS - 1));
   }
 }
 
@@ -228,15 +261,17 @@ DEV void load(const Parameters& p, Shared& shared) {
     Locator locator(p, piece, first);
     if (!LATENT) q.wait_free(), load_queries(p, piece, shared.q[q.stage()]), q.publish_copies();
     if constexpr (LOADER_WIDENS) load_and_widen(p, shared, pipe, locator, end - first, length - first * BN);
+    const uint4* ahead = FP8 && LATENT ? locator.next() : nullptr;  // loads to registers need L2 a block sooner
     NO_UNROLL for (int block = first; block < end && !LOADER_WIDENS; block++) {
       const uint4* const own = locator.next();
-      if (LATENT && ((blockIdx.x & p.division.team() - 1) == 0 ||
-                     p.division.key_heads > 1)) {  // with two stages, the block would otherwise be asked for too late
-        UNROLL for (int i = 0; i < 5; i++) prefetch_l2(own + min(lane() / 16 * 40 + 8 * i, p.dim / 8 - 1));
+      if (LATENT && (!FP8 || block + 1 < end)) prefetch_latent_block(p, own);
+      if constexpr (FP8 && LATENT) {
+        pass_latent_block(p, shared, pipe, ahead), ahead = own;
+      } else {
+        pipe.wait_free();
+        load_block(p, shared, pipe.stage(), own, length - block * BN);
+        pipe.publish_copies();
       }
-      pipe.wait_free();
-      load_block(p, shared, pipe.stage(), own, length - block * BN);
-      pipe.publish_copies();
       if (LATENT && block == first) q.wait_free(), load_queries(p, piece, shared.q[0]), q.publish_copies();
     }
   }
