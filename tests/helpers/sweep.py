@@ -24,7 +24,7 @@ import torch._dynamo  # slow to import, so every process inherits it
 import transformers
 from sweep_checks import CRASHED, EQUAL, FAULTS, QUALIFIED, REFUSED, UNBUILT, one_line
 
-_MAX_BYTES = 6 << 30  # of address space, beyond what a process starts with
+_MAX_BYTES = 10 << 30  # of address space, beyond what a process starts with
 
 
 def _examine(name, checks, pipe):
