@@ -6,6 +6,7 @@ from attentile.kernels.cpu.spec import BLOCK
 
 WORK_PER_THREAD = 1 << 19  # multiply-adds: several microseconds, about what it costs to wake a thread
 TASKS_PER_THREAD = 4  # enough for the short tasks at the end to even out the threads
+DECODE_TASKS_PER_THREAD = 2  # fewer, since a task with more heads reads longer runs of memory
 FIXED_THREADS = 16  # what a deterministic backward plans for, whatever it runs on
 ROWS_PER_READ = 8  # reading a key from memory takes as long as multiplying it by this many queries
 _SPLIT_BLOCKS = 8  # about how many blocks cpp/decode.hpp gives a task
@@ -40,7 +41,7 @@ def decode(threads: int, sequences: int, kv_heads: int, rows: int, blocks: int, 
     work = kv_heads * max(blocks, sequences) * BLOCK * max(rows, ROWS_PER_READ) * dims
     splits = max(blocks // _SPLIT_BLOCKS, sequences)
     threads = max(min(threads, splits * kv_heads, work // WORK_PER_THREAD), 1)
-    groups = min(-(-threads * TASKS_PER_THREAD // splits), kv_heads) if threads > 1 else 1
+    groups = min(-(-threads * DECODE_TASKS_PER_THREAD // splits), kv_heads) if threads > 1 else 1
     return threads, min(-(-kv_heads // groups), _MOST_HEADS)
 
 
