@@ -115,5 +115,5 @@ def _compiler():
     """Earlier versions have no _Float16."""
     path = shutil.which("g++")
     version = path and subprocess.run([path, "-dumpversion"], capture_output=True, text=True).stdout.strip()
-    flags = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off -fno-gnu-unique -fvisibility=hidden"
+    flags = "-std=c++17 -Og -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off -fno-gnu-unique -fvisibility=hidden"
     return cxx.Compiler((path,), version, tuple(flags.split())) if path and int(version.split(".")[0]) >= 12 else None
