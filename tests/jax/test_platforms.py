@@ -162,8 +162,17 @@ def test_the_ffi_structs_have_the_headers_offsets():
     assert ffi._Metadata.traits.offset == 32 and ctypes.sizeof(ffi._Stream) == 32
 
 
-@pytest.mark.parametrize(("capability", "family"), [("9.0", "hopper"), ("8.0", "warp")])
-@pytest.mark.parametrize("name", ["functions", "packed", "paged", "padded"])
+LAUNCHED = calls(64, "bfloat16") | {
+    "padded": calls(60, "float16")["window"],
+    "wide": calls(512, "bfloat16")["window"],
+    "split keys": (3, trained(aj.attention), shaped(1, 100, 8, 128), *[shaped(1, 30000, 2, 128)] * 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "family"),
+    [(name, "9.0", "hopper") for name in LAUNCHED] + [(name, "8.0", "warp") for name in LAUNCHED if name != "wide"],
+)
 def test_a_gpu_launch_gets_every_address_of_its_plan(name, capability, family, monkeypatch):
     """The driver and the launcher are stand-ins. The plans, the custom calls and the handler are the real ones."""
     launches = []
@@ -176,7 +185,7 @@ def test_a_gpu_launch_gets_every_address_of_its_plan(name, capability, family, m
     monkeypatch.setattr(gpu, "_launcher", gpu._launcher.__wrapped__)
     made, call = [], ffi.call
     monkeypatch.setattr(ffi, "call", lambda *x: made.append(x) or call(*x))
-    _, function, *arrays = calls(60, "float16")["window"] if name == "padded" else calls(64, "bfloat16")[name]
+    _, function, *arrays = LAUNCHED[name]
     text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     assert len(re.findall("custom_call @attentile_cuda", text)) == len(made) == (1 if name == "paged" else 2)
     for _, text, operands, results, _ in made:
