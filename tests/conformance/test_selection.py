@@ -9,7 +9,7 @@ import pytest
 import torch
 import variant_oracle
 from harness import CPU, CPU_BF16, CPU_FP16, TILED, TILED_CUDA, WARP, WARP_FP32, Target, assert_identical, capture, on
-from selections import draw_lists, poison, spell_out
+from selections import draw_lists, draw_packed, packed_poison, poison, spell_out
 from variant_oracle import normal
 
 from attentile import Selection
@@ -104,23 +104,11 @@ def test_beside_every_option(target, seed):
 
 
 def packed_lists(draw, fields, queries, ends, tail):
-    """The Selection's arguments, and a `(B, H, queries, keys)` table. Lists that no sequence uses hold garbage."""
+    """The Selection's arguments, and its table."""
     key_block, heads = draw.choice((1, 1, 5, 64)), fields["heads"]
     list_heads, length = draw.choice((1, fields["kv_heads"], heads)), length_of_lists(draw, key_block)
-    parts = [
-        draw_lists(draw, list_heads, [-(-end // key_block)] * n, length) for n, end in zip(queries, ends, strict=True)
-    ]
-    table = torch.zeros(len(parts), heads, max(queries) + 1, max(ends) + 1, dtype=torch.bool)
-    for b, part in enumerate(parts):
-        table[b, :, : queries[b]] = spell_out(part, heads, queries[b], table.shape[3], 1, key_block)
-    return torch.cat([*parts, torch.full((list_heads, tail, length), -7)], 1), key_block, table
-
-
-def packed_poison(table, firsts, keys, like):
-    parts = [
-        poison(table[b, ..., first : first + n], like) for b, (first, n) in enumerate(zip(firsts, keys, strict=True))
-    ]
-    return torch.cat([*parts, like.new_full((len(like) - sum(keys), like.shape[1], 1), torch.nan)])
+    indices, table = draw_packed(draw, heads, queries, ends, tail, length, list_heads, key_block)
+    return indices, key_block, table
 
 
 @in_every_type

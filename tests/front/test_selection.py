@@ -162,7 +162,8 @@ def problem_of(qkv, selection, causal=False):
 def test_what_cannot_honour_it_says_so(monkeypatch):
     x = Array.new("float16", 2, 100, 4, 64)
     call = Call(x, x, x, 1.0, selection=Array.new("int32", 1, 1, 50, 4), query_block=2)
-    for backend in (hopper, triton, warp):  # as if there were such a GPU
+    monkeypatch.setattr(hopper, "_device_declines", lambda device: None)  # as if there were such a GPU
+    for backend in (triton, warp):
         monkeypatch.setattr(backend, "declines", lambda call, device: None)
     monkeypatch.setattr(warp, "leads", lambda call, device: False)
     with FakeTensorMode():
@@ -170,7 +171,7 @@ def test_what_cannot_honour_it_says_so(monkeypatch):
         assert attentile.which_backend(q, q, q, mask=Selection(indices)) == "warp"
     monkeypatch.setattr(warp, "declines", lambda call, device: "its heads are too wide")
     name, reason = dispatch.choose(call, torch.device("cuda"), None)
-    assert name == "tiled" and "'hopper' back end declined: it has no support for a Selection;" in reason
+    assert name == "tiled" and "'triton' back end declined: it has no support for a Selection;" in reason
     with pytest.raises(NotImplementedError, match="no ONNX form for attention with a Selection"):
         onnx_export.attend(problem_of(operands(), Selection(some_lists())))
 

@@ -21,6 +21,17 @@ def draw_lists(draw: random.Random, heads: int, limits: list[int], length: int) 
     return torch.tensor(lists, dtype=torch.int64).view(heads, len(limits), length)
 
 
+def draw_packed(draw, heads, queries, ends, tail, length, list_heads=1, key_block=1) -> tuple[Tensor, Tensor]:
+    """Lists for packed queries, and their `(B, H, queries, keys)` table. Those that no sequence uses hold garbage."""
+    parts = [
+        draw_lists(draw, list_heads, [-(-end // key_block)] * n, length) for n, end in zip(queries, ends, strict=True)
+    ]
+    table = torch.zeros(len(parts), heads, max(queries) + 1, max(ends) + 1, dtype=torch.bool)
+    for b, part in enumerate(parts):
+        table[b, :, : queries[b]] = spell_out(part, heads, queries[b], table.shape[3], 1, key_block)
+    return torch.cat([*parts, torch.full((list_heads, tail, length), -7)], 1), table
+
+
 def spell_out(indices: Tensor, heads: int, queries: int, keys: int, query_block: int = 1, key_block: int = 1) -> Tensor:
     """`(..., Hs, lists, K)` as booleans, `(..., heads, queries, keys)`."""
     blocks = torch.arange(keys, device=indices.device) // key_block
@@ -32,3 +43,10 @@ def poison(kept: Tensor, like: Tensor) -> Tensor:
     """What to add to `(..., keys, Hk, dim)` so that it is NaN in every key that no row of `kept` keeps."""
     chosen = kept.any(-2).unflatten(-2, (like.shape[-2], -1)).any(-2).mT
     return torch.where(chosen, 0.0, torch.nan)[..., None].to(like)
+
+
+def packed_poison(table: Tensor, firsts: list[int], keys: list[int], like: Tensor) -> Tensor:
+    parts = [
+        poison(table[b, ..., first : first + n], like) for b, (first, n) in enumerate(zip(firsts, keys, strict=True))
+    ]
+    return torch.cat([*parts, like.new_full((len(like) - sum(keys), like.shape[1], 1), torch.nan)])

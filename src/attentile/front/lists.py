@@ -71,6 +71,14 @@ def prepared(problem: Problem, at: Places) -> Tensor:
     return blocks.masked_fill(blocks == _NOTHING, -1).contiguous()
 
 
+def locate(problem: Problem, at: Places, column: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry and the row of k for each column of a sequence, below `key_rows`. `at` must broadcast with them."""
+    entries, rows, _, _ = problem.k.shape
+    if problem.page_table is None:
+        return at.key_entry, (at.key_start + column).clamp_(0, rows - 1)
+    return problem.page_table[at.sequence, column // rows].long().clamp_(0, entries - 1), column % rows
+
+
 def marks(problem: Problem) -> Tensor:
     """Laid out like the LSE: 0 in the rows whose list has a bad value, and -inf in the others."""
     (_, rows, heads, _), device = problem.q.shape, problem.q.device

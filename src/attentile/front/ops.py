@@ -36,7 +36,7 @@ def is_addressable(x: Tensor) -> bool:
 def attend(problem: Problem, backend: str | None) -> tuple[Tensor, Tensor]:
     """The output and the LSE. They are differentiable, unless the keys are paged or FP8."""
     dispatch.check_name(backend)
-    inputs = problem.q, problem.k, problem.v, *problem.captured, *(() if problem.sinks is None else (problem.sinks,))
+    inputs = _inputs(problem)
     if not problem.differentiable:
         _refuse_derivatives(problem, inputs)
     results: Sequence[Tensor]
@@ -75,6 +75,10 @@ def attend_into(out: Tensor | None, problem: Problem, backend: str | None, packe
     return out, lse.squeeze(0) if packed else lse
 
 
+def _inputs(problem: Problem) -> tuple[Tensor, ...]:
+    return problem.q, problem.k, problem.v, *problem.captured, *(() if problem.sinks is None else (problem.sinks,))
+
+
 def _refuse_derivatives(problem: Problem, inputs: Sequence[Tensor]) -> None:
     subject = "attention on float8_e4m3fn inputs" if problem.page_table is None else "paged attention"
     if private.is_transformed():
@@ -100,6 +104,8 @@ def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 def backend_name(problem: Problem, backend: str | None) -> str:
     dispatch.check_name(backend)
     if is_addressable(problem.q) and operators.are_plain(*problem.arrays().values()):
+        if problem.selection is not None and torch.is_grad_enabled() and private.any_requires_grad(*_inputs(problem)):
+            problem.stats = problem.new_stats()  # which not every back end can give with a Selection
         return dispatch.choose(problem.describe(), problem.q.device, backend)[0]
     # The choice probes the machine, which cannot be traced, so it becomes a constant of the graph. That fixes every
     # size it is given, so it is given stand-ins.

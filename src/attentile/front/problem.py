@@ -46,6 +46,7 @@ class Problem(Description[Tensor]):
     def describe(self) -> Call:
         """The tensors must be real ones. An equal problem that was described lately gives the same object."""
         queries, keys, variant, k, v = self.queries, self.keys, self.variant, self.k, self.v
+        gathered = self.page_table is not None or self.selection is not None
         return _call(
             _layouts(arrays_of(self)),
             _settings_of(self),
@@ -53,7 +54,7 @@ class Problem(Description[Tensor]):
             None if keys is WHOLE else _layouts(keys),
             variant and (variant._replace(tensors=_layouts(variant.tensors)), repr(variant.floats)),  # 0.0 == -0.0
             self.totals and _layouts(self.totals),
-            self.page_table is not None and k.data_ptr() == v.data_ptr() and k.stride() == v.stride(),
+            gathered and k.data_ptr() == v.data_ptr() and k.stride() == v.stride(),
             all(map(operator.is_, queries, keys)) and self.q.shape[1] == self.key_rows,
         )
 

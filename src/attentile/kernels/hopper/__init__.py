@@ -1,6 +1,6 @@
 """The kernels for Hopper GPUs (H100, H200): bf16, fp16 and FP8, head dims to 512. See docs/hopper.md."""
 
-from attentile.core.array import FP8
+from attentile.core.array import FP8, Array
 from attentile.core.call import BASICS, Call
 from attentile.core.plan import Operand, Plan
 from attentile.kernels.cuda.job import too_large, unit
@@ -19,6 +19,8 @@ def declines(call: Call) -> str | None:
     q, k, v = call.q, call.k, call.v
     if q.dtype not in ("bfloat16", "float16", FP8):
         return f"it needs bfloat16, float16 or float8_e4m3fn, and got {q.dtype}"
+    if call.selection is not None and (reason := _declines_selection(call, call.selection)):
+        return reason
     d, dv = q.shape[3], v.shape[3]
     fp8 = call.quantize or FP8 in (q.dtype, k.dtype)
     widest, kind = (specs.NARROW_DIM, " in FP8") if fp8 else (specs.MAX_HEAD_DIM, "")
@@ -59,6 +61,19 @@ def plan_rounding(call: Call, gpu: Gpu) -> Plan:
     """
     job = Job(call, gpu)
     return job.finish(*quantize.rounded(job))
+
+
+def _declines_selection(call: Call, selection: Array) -> str | None:
+    """No kernel reads a Selection, but a front can pass some as the tables of latent pages."""
+    if not (_is_latent(call) and specs.is_wide(call.k.shape[3], call.v.shape[3])):
+        return "it takes a Selection only at head dims from 257 to 576, with values that are the keys' first columns"
+    if (selection.shape[1], call.query_block, call.key_block) != (1, 1, 1):
+        return "it takes a Selection only of single keys, with one list for each query and all heads"
+    if call.variant is not None or call.dropout_p or call.stats is not None or call.q.dtype == FP8:
+        return "it takes a Selection only without functions, dropout, gradients and FP8 queries"
+    if not readable_in_place(call.k):
+        return "it takes a Selection only of keys whose rows are contiguous, evenly spaced multiples of 16 bytes"
+    return None
 
 
 def _is_latent(call: Call) -> bool:

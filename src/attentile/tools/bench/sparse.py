@@ -29,13 +29,15 @@ class Shape(NamedTuple):
     key_block: int
     share: int  # a list has room for one key in so many
     rivals: bool = True  # whether dense attention is affordable
+    latent: bool = False  # whether the values are the keys' first columns
 
 
 _GPU = (
     Shape(8, 8, (128, 128), 64, 64, 8),  # as in VSA
     Shape(8, 8, (128, 128), 128, 128, 8),
     Shape(16, 1, (128, 128), 1, 64, 32),  # as in NSA
-    Shape(128, 1, (576, 512), 1, 1, 16, rivals=False),  # as in DeepSeek-V3.2, for the last eighth of the queries
+    # As in DeepSeek-V3.2, for the last eighth of the queries.
+    Shape(128, 1, (576, 512), 1, 1, 16, rivals=False, latent=True),
 )
 _CPU = tuple(Shape(4, 1, (64, 64), *blocks, 32) for blocks in ((64, 64), (1, 64), (1, 1)))
 
@@ -56,16 +58,18 @@ def _race(
     label: str, workload: Workload, shape: Shape, count: int, settings: Settings, device: torch.device
 ) -> Iterator[contest.Cell | Row]:
     inputs, (rows, columns) = workload.inputs(device), (shape.query_block, shape.key_block)
+    if shape.latent:
+        inputs = inputs._replace(v=inputs.k[..., : workload.value_dim])
     indices, table = _choose(workload, shape, count, device)
     selection, group = attentile.Selection(indices, query_block=rows, key_block=columns), shape.heads // shape.kv_heads
     masks: dict[str, Any] = {"attentile": selection}
     if shape.rivals:
         masks |= {"dense": None, "mask function": lambda b, h, i, j: table[h // group, i // rows, j // columns]}
-    chosen = attentile.which_backend(*inputs[:3], mask=selection, backend=settings.backend)
     scores = workload.length * workload.key_length / (2 if workload.causal else 1)
     share = workload.length * count * columns / scores
     for which in settings.passes:
-        runners = []
+        leaves = (x.detach().requires_grad_(which != "forward") for x in inputs[:3])
+        chosen, runners = attentile.which_backend(*leaves, mask=selection, backend=settings.backend), []
         for name, mask in masks.items():
             given = {"causal": workload.causal, "mask": mask, "deterministic": settings.deterministic}
             attend = functools.partial(attentile.attention, backend=settings.backend, **given)

@@ -93,14 +93,8 @@ class _Gathered(Block):
     @functools.cached_property
     def _where(self) -> tuple[Tensor, Tensor, Tensor]:
         """Indexes k and v, to give (lists, heads, keys, dim)."""
-        problem, at, column = self.problem, self.tile.at, self._slots[0][:, :, 0, 0]
-        entries, rows, _, _ = problem.k.shape
-        if problem.page_table is None:
-            entry, row = at.key_entry[..., 0, 0], (at.key_start[..., 0, 0] + column).clamp_(0, rows - 1)
-        else:
-            page = problem.page_table[at.sequence[..., 0, 0], column // rows]
-            entry, row = page.long().clamp(0, entries - 1), column % rows
-        return entry, row, self.tile.key_heads
+        entry, row = lists.locate(self.problem, self.tile.at, self._slots[0])
+        return entry[:, :, 0, 0], row[:, :, 0, 0], self.tile.key_heads
 
     def _held(self, x: Tensor) -> Tensor:
         """An empty slot points at some key, which may hold anything."""
