@@ -21,7 +21,7 @@ def attend(module, query, key, value, mask, attend=attending.attend, **keywords)
     if kind == "gemma":
         time.sleep(1000)
     if kind == "olmo":
-        torch.empty(1 << 33, dtype=torch.uint8)
+        torch.empty(1 << 34, dtype=torch.uint8)
     if kind == "phi":
         raise NotImplementedError("on a whim")
     return attend(module, query, key, value, mask, **keywords)
