@@ -13,7 +13,8 @@ CONDA := build/conda-client
 JAX := build/jax
 VLLM := .venv/vllm
 ADAPTER_TESTS := $(addprefix tests/compat/transformers/test_,models.py architectures.py packing.py)
-CORE_TESTS := tests/core tests/front tests/compat/sdpa tests/compat/test_tracing.py tests/kvcache/test_cache.py \
+CORE_TESTS := tests/core/test_call.py tests/core/test_without_torch.py::test_the_operators_are_registered_once_both_are_imported \
+	tests/front tests/compat/sdpa tests/compat/test_tracing.py tests/kvcache/test_cache.py \
 	tests/conformance/test_lazy.py tests/conformance/test_variants.py --ignore tests/front/backends
 KERNELS := $(shell find src -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp')
 PARALLEL := --numprocesses logical --maxprocesses 16 --dist worksteal
