@@ -7,9 +7,8 @@ import random
 import paged_harness
 import pytest
 import torch
-import variant_oracle
 from harness import CPU, CPU_BF16, CPU_FP16, TILED, TILED_CUDA, WARP, WARP_FP32, Target, assert_identical, capture, on
-from selections import draw_lists, draw_packed, packed_poison, poison, spell_out
+from selections import check, draw_lists, draw_packed, packed_poison, spell_out
 from variant_oracle import normal
 
 from attentile import Selection
@@ -58,20 +57,6 @@ def dense(target, seed):
     indices = torch.stack([draw_lists(draw, list_heads, limits, length) for _ in range(draw.choice((1, batch)))])
     kept = spell_out(indices, fields["heads"], lq, lk, **blocks).to(target.device).expand(batch, -1, -1, -1)
     return case, Selection(as_given(draw, indices, target), **blocks), kept
-
-
-def check(target, case, selection, table, *parameters, options=lambda *_: {}, also=None, nan=None):
-    """`table` is `(B, H, queries, keys)`. `also` is a function that is joined to the Selection."""
-    nan = poison(table, case.k) if nan is None else nan
-
-    def call(q, k, v, *rest):
-        mask = selection if also is None else selection & also
-        return target.call(case, q, k + nan, v + nan, mask=mask, **options(*rest))
-
-    def spelt(b, h, i, j):
-        return table[b, h, i, j] & (True if also is None else also(b, h, i, j))
-
-    return variant_oracle.check(target, case, options, *parameters, expected={"mask": spelt}, call=call)
 
 
 @in_every_type
@@ -194,6 +179,14 @@ def test_latent_heads_and_short_lists_over_many_keys(target):
         return
     case = target.dense(3, 70, batch=1, heads=128, kv_heads=1, dim=576, dim_v=512)
     check(target, case, Selection(indices % 70), spell_out(indices % 70, 128, 3, 70))
+
+
+@on(CPU, WARP)
+def test_lists_that_leap_over_long_stretches_of_keys(target):
+    """A GPU sorts them 32,768 keys at a time."""
+    case = target.dense(2, 140_000, batch=1, heads=1, kv_heads=1, dim=8)
+    indices = target.index([[[[139_999, 32_768, 5, 32_767, 100_000, 5], [70_000, -1, 102_767, 102_768, 70_031, 0]]]])
+    check(target, case, Selection(indices), spell_out(indices, 1, 2, 140_000))
 
 
 @on(CPU, CPU_BF16)

@@ -1,8 +1,9 @@
-"""Draws unruly lists, and spells out the dense mask that they stand for. Shares no code with the product."""
+"""Draws unruly lists, and holds a call to the dense mask that they stand for. Shares no code with the product."""
 
 import random
 
 import torch
+import variant_oracle
 from torch import Tensor
 
 
@@ -50,3 +51,17 @@ def packed_poison(table: Tensor, firsts: list[int], keys: list[int], like: Tenso
         poison(table[b, ..., first : first + n], like) for b, (first, n) in enumerate(zip(firsts, keys, strict=True))
     ]
     return torch.cat([*parts, like.new_full((len(like) - sum(keys), like.shape[1], 1), torch.nan)])
+
+
+def check(target, case, selection, table, *parameters, options=lambda *_: {}, also=None, nan=None):
+    """`table` is `(B, H, queries, keys)`. `also` is a function that is joined to the Selection."""
+    nan = poison(table, case.k) if nan is None else nan
+
+    def call(q, k, v, *rest):
+        mask = selection if also is None else selection & also
+        return target.call(case, q, k + nan, v + nan, mask=mask, **options(*rest))
+
+    def spelt(b, h, i, j):
+        return table[b, h, i, j] & (True if also is None else also(b, h, i, j))
+
+    return variant_oracle.check(target, case, options, *parameters, expected={"mask": spelt}, call=call)

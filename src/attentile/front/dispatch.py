@@ -158,11 +158,12 @@ def forward(problem: Problem, name: str | None) -> Sequence[Tensor]:
     way = _admit(problem, name)
     if way.run is None:
         return _forward_without_scores(problem)
+    spoils = problem.selection is not None and _check_selection(problem, way.name)
     results = _in_sight(way, problem)
     if watch.seen is not None:
         watch.seen.append(Seen(way, problem, problem.arrays(), results))
-    if problem.selection is not None and way.name != "cpu":  # which finds bad values as it reads them
-        _check_selection(problem, *results)
+    if spoils:
+        _report_selection(problem, *results)
     for probe in way.call.probes:
         _check_reads(way.name, problem, probe, *results)
     return results
@@ -189,7 +190,7 @@ def backward(
         run = functools.partial(_run, way.name)
         problem.stats = softmax_stats.refined(run, problem, problem.stats, same_keys=False).contiguous()
     ordered = getattr(BACKENDS[way.name], "ORDERED_GRADIENTS", False)
-    if problem.deterministic and problem.selection is not None and way.name in _ON_GPU:  # whose dK and dV take atomics
+    if problem.deterministic and problem.selection is not None and way.name == "warp":  # whose dK and dV take atomics
         problem.stats = softmax_stats.recomputed(tiled.forward, problem)[1]
         return tuple(_in_sight(Route(way.call, "tiled", tiled.backward, None), problem))
     if not (problem.deterministic and variant and not ordered and ordered_sums.collide(way.call)):
@@ -295,13 +296,22 @@ def _forward_without_scores(problem: Problem) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _check_selection(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    """Raises if the layout or a list has a bad value. Or it has the GPU report it."""
-    if not _reports_later(out):
-        problem.sequences()
-        lists.check(problem)
-        return
-    triton.spoil_rows(lists.marks(problem), faults.code(lists.FAULT), out, lse, problem.stats)
+def _check_selection(problem: Problem, name: str) -> bool:
+    """Raises if the layout or a list has a bad value, unless the back end or the GPU can be left to find it.
+
+    Gives whether `_report_selection` must follow.
+    """
+    if name == "cpu" or (name in _ON_GPU and not faults.checking(problem.q)):
+        return False
+    if _reports_later(problem.q):
+        return True
+    problem.sequences()
+    lists.check(problem)
+    return False
+
+
+def _report_selection(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    triton.spoil_rows(lists.marks(problem), faults.code(faults.BAD_LIST), out, lse, problem.stats)
     if problem.indexed:  # last, since a bad length can make good lists look bad
         triton.check_layout(problem, out, lse)
 

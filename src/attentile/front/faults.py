@@ -32,6 +32,9 @@ class Fault(NamedTuple):
     text: str  # with `{}` where the number goes
 
 
+BAD_LIST = Fault(ValueError, "a Selection's indices had a value out of range for row {} of the queries")
+
+
 class _Mailbox:
     word = ctypes.c_int64()  # stays 0 until `mailbox` puts it on memory that kernels write to
     tensor: Tensor | None = None
@@ -51,11 +54,11 @@ def code(*faults: Fault) -> int:
 
 @functools.cache
 def layout_code(names: Names) -> int:
-    """The code of the first fault that a kernel may report of the index tensors. Its number is the sequence's."""
+    """The code of the first fault that a kernel may report of the index tensors, or of a Selection."""
     offsets = "did not start at 0, decreased or passed the tensor's end at sequence {}"
     count = "was negative or too large for sequence {}"
     texts = (*(offsets, count, count) * 2, count, "had a number outside the pool for sequence {}")
-    return code(*(Fault(ValueError, f"{x} {text}") for x, text in zip(names, texts, strict=True)))
+    return code(*(Fault(ValueError, f"{x} {text}") for x, text in zip(names, texts, strict=True)), BAD_LIST)
 
 
 def mailbox() -> Tensor:

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from attentile.core.layout import Spans
-from attentile.front import faults
 from attentile.front.problem import Problem
 
-FAULT = faults.Fault(ValueError, "a Selection's indices had a value out of range for row {} of the queries")
 _NOTHING = torch.iinfo(torch.int32).max  # sorts after every block
 
 

@@ -1,5 +1,6 @@
 """Sends a checked Problem by the cheapest way that its tensors allow: an operator, autograd, or plain dispatch."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 
@@ -110,14 +111,22 @@ def backend_name(problem: Problem, backend: str | None) -> str:
     # The choice probes the machine, which cannot be traced, so it becomes a constant of the graph. That fixes every
     # size it is given, so it is given stand-ins.
     shapes = [tuple(operator.index(size) for size in shape) for shape in dispatch.stand_ins(problem)]
-    features = problem.quantize, problem.selection is not None
+    features = problem.quantize, () if problem.selection is None else (problem.query_block, problem.key_block)
     return _constant_backend_name(problem.type_of(problem.q), problem.q.device, *features, backend, *shapes)
 
 
 @private.compile_time
 def _constant_backend_name(
-    dtype: str, device: torch.device, quantize: bool, listed: bool, name: str | None, *shapes: tuple[int, ...]
+    dtype: str,
+    device: torch.device,
+    quantize: bool,
+    blocks: tuple[int, ...],
+    name: str | None,
+    *shapes: tuple[int, ...],
 ) -> str:
     q, k, v = (Array.new(dtype, *shape) for shape in shapes)
-    selection = Array.new("int32", 1, 1, q.shape[1], 1) if listed else None
-    return dispatch.choose(Call(q, k, v, 1.0, quantize=quantize, selection=selection), device, name)[0]
+    call = Call(q, k, v, 1.0, quantize=quantize)
+    if blocks:
+        lists = Array.new("int32", 1, 1, -(-q.shape[1] // blocks[0]), 1)
+        call = dataclasses.replace(call, selection=lists, query_block=blocks[0], key_block=blocks[1])
+    return dispatch.choose(call, device, name)[0]

@@ -241,4 +241,5 @@ def _learn(seen: dispatch.Seen, returned: Any, tensors: list[Tensor], trains: bo
     sources = [(name, pointers.index(pointer)) for name, pointer in inputs.items()] + [(x, -1) for x in unwanted]
     starts = {x.data_ptr() for x in read}
     values = [(index, x.tolist()) for index, x in enumerate(tensors) if pointers[index] in starts]
-    return Known(seen.way, planned, place, runner, sources, draws, call.indexed, single, node, values)
+    checked = call.indexed or call.selection is not None
+    return Known(seen.way, planned, place, runner, sources, draws, checked, single, node, values)

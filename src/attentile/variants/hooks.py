@@ -47,9 +47,15 @@ class Hooks:
     loads: tuple[Load, ...]
     exact: tuple[Node, ...]  # floats that must round as PyTorch's do
     quantised: bool = False  # the gradients are summed in float64, as multiples of the call's `quantum`
+    selected: bool = False  # a Selection also decides which tiles are kept,
+    selected_by_head: bool = False  # and not the same ones for every head
 
     def __hash__(self) -> int:
         return hash((self.mask, self.score, self.slope))
+
+    @property
+    def masks_by_head(self) -> bool:
+        return self.selected_by_head or bool(self.mask is not None and self.mask.varies & graph.BY_HEAD)
 
     @property
     def bounds(self) -> Bounds:

@@ -29,6 +29,11 @@ def test_chunks_beside_decodes_that_share_a_prefix(target):
     call.check(functools.partial(attentile.attention_paged, shared_prefixes=True), causal=True)
 
 
+@on(dataclasses.replace(MODEL, dim=256))
+def test_a_backward_of_two_kernels(target):
+    target.check(target.dense(150, 300, batch=1, heads=2, kv_heads=1, causal=True))
+
+
 @on(dataclasses.replace(MODEL, dim=320))
 def test_wide_heads(target):
     target.check(target.dense(70, 100, **ONE_HEAD, causal=True))

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from attentile.core.call import SELECTION, Call
+from attentile.core.call import Call
 from attentile.core.plan import Plan
-from attentile.front import softmax_stats, token_pages
+from attentile.front import softmax_stats
 from attentile.front.launching import OnGpu
 from attentile.front.launching import describe as describe
 from attentile.front.launching import spoil_rows as spoil_rows
@@ -19,7 +19,7 @@ from attentile.jit import nvrtc
 from attentile.kernels import hopper
 from attentile.kernels.hopper import unit as unit
 
-SUPPORTS = hopper.SUPPORTS | SELECTION
+SUPPORTS = hopper.SUPPORTS
 
 
 def declines(call: Call, device: torch.device) -> str | None:
@@ -29,8 +29,6 @@ def declines(call: Call, device: torch.device) -> str | None:
 
 
 def prepare(call: Call, device: torch.device) -> Callable[[Problem], Sequence[Tensor]]:
-    if call.selection is not None:
-        return functools.partial(token_pages.attend, _run)
     if call.quantize and call.d_out is not None:
         return functools.partial(_fp8_backward, _planned(call, device, hopper.plan_rounding))
     return _planned(call, device, hopper.plan)

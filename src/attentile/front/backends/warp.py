@@ -1,6 +1,5 @@
 """The back end for short sequences, float32, and NVIDIA cards other than Hopper. See docs/warp.md."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -9,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile.core.call import SELECTION, Call
+from attentile.core.call import Call
 from attentile.core.plan import Plan
-from attentile.front import launching, lists
+from attentile.front import launching
 from attentile.front.launching import describe as describe
 from attentile.front.launching import spoil_rows as spoil_rows
 from attentile.front.problem import Problem
@@ -20,7 +19,7 @@ from attentile.jit import nvrtc
 from attentile.kernels import warp
 from attentile.kernels.warp import unit as unit
 
-SUPPORTS = warp.SUPPORTS | SELECTION
+SUPPORTS = warp.SUPPORTS
 
 
 def declines(call: Call, device: torch.device) -> str | None:
@@ -34,15 +33,7 @@ def leads(call: Call, device: torch.device) -> bool:
 
 
 def prepare(call: Call, device: torch.device) -> Callable[[Problem], Sequence[Tensor]]:
-    if call.selection is None:
-        return _planned(call, device)
-    planned = functools.cache(_planned)
-
-    def run(problem: Problem) -> Sequence[Tensor]:
-        problem = dataclasses.replace(problem, selection=lists.prepared(problem, lists.places(problem)))
-        return planned(problem.describe(), device)(problem)
-
-    return run
+    return _planned(call, device)
 
 
 def _planned(call: Call, device: torch.device) -> Planned:

@@ -6,7 +6,6 @@ from attentile.core.array import Array
 from attentile.core.plan import Address, Operand, Plan
 from attentile.kernels.cuda.job import Grid, Job, Value, ceil_div, mean_lengths, target
 from attentile.kernels.cuda.spec import HELPER_THREADS, Spec
-from attentile.variants import graph
 
 _PARTS_BYTES = 256 << 20  # that partial results of dK and dV may always take
 
@@ -60,7 +59,7 @@ def divide(job: Job, spec: Spec, key_tiles: int, resident: int, blocks: int | No
     call, mask = job.call, spec.hooks.mask if spec.hooks and spec.mapped else None
     queries, fan, cuts = mean_lengths(call)[0], 1, 1
     # A tile has one row of a mask's map, which it walks from end to end. A window leaves it too little to cut.
-    if not (mask and mask.varies & graph.BY_HEAD):
+    if not (mask and spec.hooks and spec.hooks.masks_by_head):
         fan = max(heads_per_tile(call.group, (blocks or key_tiles) * call.k.shape[2], resident), least_fan(job))
     if not mask and call.band.width >= queries:
         cuts = query_cuts(key_tiles * call.q.shape[2] // fan, ceil_div(queries, spec.inner_rows), resident)

@@ -51,6 +51,12 @@ def streamable(hooks: Hooks) -> list[int]:
     ]
 
 
+def with_selection(hooks: Hooks | None, by_head: bool) -> Hooks:
+    """These have a mask, so that the kernels get a tile map for the Selection to thin out."""
+    hooks = hooks or _NONE
+    return dataclasses.replace(hooks, mask=hooks.mask or graph.TRUE, selected=True, selected_by_head=by_head)
+
+
 def only_shifts(hooks: Hooks) -> bool:
     """Whether the score function is a short one that adds something to the scores, and has nothing to learn."""
     return hooks.slope is _ONE and not hooks.gradients and not _is_long_score(hooks)
@@ -78,7 +84,8 @@ def text(hooks: Hooks | None, streamed: int | None, precise: bool) -> str:
     bias_type = None if streamed is None else hooks.dtypes[hooks.loads[streamed].slot]
     flags = {
         "MASK_HOOK": hooks.mask is not None,
-        "MASK_BY_HEAD": hooks.mask is not None and hooks.mask.varies & graph.BY_HEAD,
+        "MASK_BY_HEAD": hooks.masks_by_head,
+        "SELECTED": hooks.selected,
         "SCORE_HOOK": hooks.score is not None,
         "LONG_MASK": _is_long([hooks.mask]),
         "LONG_SCORE": _is_long_score(hooks),

@@ -1,7 +1,7 @@
 """Plans a mask function's TileMap, which two kernels of the main one's module build."""
 
 from attentile.core.plan import Arguments
-from attentile.kernels.cuda import hooks
+from attentile.kernels.cuda import hooks, selection
 from attentile.kernels.cuda.job import Grid, Job, Value, ceil_div
 from attentile.kernels.cuda.spec import HELPER_THREADS, MAP_THREADS, Spec
 from attentile.variants import graph
@@ -15,9 +15,8 @@ class TileMap:
         self.value: Value = None
         if spec.hooks is None or spec.hooks.mask is None or not spec.mapped:
             return
-        varies = spec.hooks.mask.varies
-        by_sequence = bool(varies & graph.BY_BATCH) or not call.dense
-        self._heads = call.q.shape[2] if varies & graph.BY_HEAD else 1
+        by_sequence = bool(spec.hooks.mask.varies & graph.BY_BATCH) or not call.dense or spec.hooks.selected
+        self._heads = call.q.shape[2] if spec.hooks.masks_by_head else 1
         sides = [(call.q.shape[1], call.queries), (call.key_rows, call.keys)]
         (outer_rows, outer_spans), (inner_rows, inner_spans) = sides[::-1] if spec.keys_outer else sides
         sequences = call.batch if by_sequence else 1
@@ -30,6 +29,7 @@ class TileMap:
             **{"outer": memory.address(), "inner": memory.address(sizes[0]), "words": memory.address(sum(sizes[:2]))},
             **{"outer_slots": self._outer, "inner_slots": self._inner},
             **{"row_words": row_words, "by_sequence": by_sequence},
+            "chosen": selection.mark(job) if spec.hooks.selected else None,
         }
 
     def build(self, arguments: Arguments) -> None:

@@ -1,16 +1,27 @@
 """The kernels for Hopper GPUs (H100, H200): bf16, fp16 and FP8, head dims to 512. See docs/hopper.md."""
 
 from attentile.core.array import FP8, Array
-from attentile.core.call import BASICS, Call
+from attentile.core.call import BASICS, SELECTION, Call
 from attentile.core.plan import Operand, Plan
+from attentile.kernels.cuda import selection
 from attentile.kernels.cuda.job import too_large, unit
-from attentile.kernels.hopper import backward, decode, filling, forward, prefixes, quantize, specs, wide_backward
+from attentile.kernels.hopper import (
+    backward,
+    decode,
+    filling,
+    forward,
+    prefixes,
+    quantize,
+    specs,
+    tokens,
+    wide_backward,
+)
 from attentile.kernels.hopper.job import Gpu, Job, readable_in_place
 from attentile.kernels.hopper.specs import ARCHITECTURE
 
 __all__ = ["ARCHITECTURE", "SUPPORTS", "Gpu", "declines", "plan", "plan_rounding", "unit"]
 
-SUPPORTS = BASICS | {"q_scale", "quantize", "quantum"}
+SUPPORTS = BASICS | SELECTION | {"q_scale", "quantize", "quantum"}
 _DECODE_KEYS = 256  # with fewer to a sequence, the forward kernel is as fast, but a growing cache keeps one kernel
 
 
@@ -40,6 +51,8 @@ def plan(call: Call, gpu: Gpu) -> Plan:
     totals = [x and Operand(f"totals.{place}", x) for place, x in enumerate(call.totals)] if _reaches(job) else []
     if call.d_out is not None:
         return wide_backward.plan(job) if specs.is_wide(job.d, job.dv) else backward.plan(job, totals)
+    if call.selection is not None and not selection.fills_tiles(call):
+        return tokens.plan(job)
     few = _few(job)
     if few or job.fp8:
         totals = []
@@ -47,6 +60,8 @@ def plan(call: Call, gpu: Gpu) -> Plan:
     assert out is not None and lse is not None
     if call.q.shape[1] > few:
         forward.add(job, job.results(out, lse, stats), few, merges=bool(totals))
+    if call.selection is not None:
+        selection.check(job, job.results(out, lse, stats))
     stretch = None
     if few:
         earlier = prefixes.add(job, few)
@@ -63,14 +78,21 @@ def plan_rounding(call: Call, gpu: Gpu) -> Plan:
     return job.finish(*quantize.rounded(job))
 
 
-def _declines_selection(call: Call, selection: Array) -> str | None:
-    """No kernel reads a Selection, but a front can pass some as the tables of latent pages."""
+def _declines_selection(call: Call, lists: Array) -> str | None:
+    """It takes blocks that are whole tiles, and single tokens of latent keys."""
+    if call.q.dtype == FP8 or call.quantize:
+        return "it takes a Selection only without FP8 queries"
+    if selection.fills_tiles(call):
+        return None
     if not (_is_latent(call) and specs.is_wide(call.k.shape[3], call.v.shape[3])):
-        return "it takes a Selection only at head dims from 257 to 576, with values that are the keys' first columns"
-    if (selection.shape[1], call.query_block, call.key_block) != (1, 1, 1):
+        return (
+            "it takes a Selection only of blocks that fill its tiles, or at head dims from 257 to 576 with values that "
+            "are the keys' first columns"
+        )
+    if (lists.shape[1], call.query_block, call.key_block) != (1, 1, 1):
         return "it takes a Selection only of single keys, with one list for each query and all heads"
-    if call.variant is not None or call.dropout_p or call.stats is not None or call.q.dtype == FP8:
-        return "it takes a Selection only without functions, dropout, gradients and FP8 queries"
+    if call.variant is not None or call.dropout_p or call.stats is not None:
+        return "it takes a Selection only without functions, dropout and gradients, at these head dims"
     if not readable_in_place(call.k):
         return "it takes a Selection only of keys whose rows are contiguous, evenly spaced multiples of 16 bytes"
     return None
@@ -98,7 +120,7 @@ def _few(job: Job) -> int:
     # The forward is slow on small pages, and needs a new plan whenever a cache without pages grows.
     packs = call.page_table is not None and call.k.shape[1] % 16 == 0 and filling.fan(job) > 1
     few = specs.few_queries(call.group, packs)
-    if job.fp8:
+    if job.fp8 or call.selection is not None:
         return 0
     if call.page_table is None:
         short = call.k.shape[0] * call.k.shape[1] < _fewest_decoded_keys(call) * call.batch

@@ -44,7 +44,7 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
     spec = _choose(job, streamed, bool(totals))
     key_tiles, fan, cuts, parts, crowd = _divide(job, spec)
     warp_tiles = call.queries.slots(rows, call.batch, 16)
-    fragments = (d if spec.split_keys else spec.d) // 8  # wide heads add to the sum faster unclipped
+    fragments = (spec.d if spec.unclipped else d) // 8
     query_rows, part_rows = entries * rows * heads, key_entries * key_rows * kv_heads * parts * (parts > 1)
     words = 2, 2 * heads * warp_tiles, 128 * heads * warp_tiles * fragments, query_rows, part_rows * d, part_rows * dv
     at = Workspace(*itertools.accumulate(ceil_div(4 * x, _LINE) * _LINE for x in words))
@@ -92,8 +92,10 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
     )
     tiles.build(arguments)
     job.launch(spec, "prepare", arguments, Grid(ceil_div(8 * query_rows, HELPER_THREADS)))  # 8 threads to a row
-    blocks = min((key_tiles + call.batch) * kv_heads * parts, job.multiprocessors)
-    job.launch(spec, "backward", arguments, Grid(blocks, 384, specs.SHARED_BYTES))
+    resident, shared_bytes = job.residency(spec)
+    grid = Grid(min((key_tiles + call.batch) * kv_heads * parts, resident), 128 + 2 * spec.bn, shared_bytes)
+    for kernel in (spec,) if spec.with_dv else (specs.dv_spec(spec), spec):
+        job.launch(kernel, "backward", arguments, grid)
     keyless_rows = tiles.value or not (call.dense and call.band.reaches_every_query(rows, key_rows))
     if spec.cleared or crowd or (dq_total is None and keyless_rows):
         job.launch(spec, "finish", arguments, Grid(ceil_div(32 * heads * warp_tiles, HELPER_THREADS)))
@@ -111,6 +113,8 @@ def _choose(job: Job, streamed: int | None, adds: bool) -> BackwardSpec:
     """The kernel for a call. They differ in how shares of dQ are summed, and each would be right for any lengths."""
     call, traits = job.call, (job.bf16, job.d, job.dv, job.hooks, streamed, job.call.dropout_p != 0, adds)
     spec = specs.backward_spec(*traits)
+    if call.selection is not None and (call.query_block % spec.bm or call.key_block % spec.bn):
+        return specs.with_small_tiles(spec)
     if job.hooks and job.hooks.mask:
         return spec
     queries, keys = mean_lengths(call)

@@ -9,15 +9,15 @@ from attentile.kernels.hopper import specs
 from attentile.kernels.hopper.job import Job
 
 
-def add(job: Job, results: Value, few: int, fewest_keys: int, earlier: Value) -> Stretch | None:
+def add(job: Job, results: Value, few: int, fewest_keys: int, earlier: Value, tokens: Value = None) -> Stretch | None:
     """Fills in the results of the sequences with at most `few` queries.
 
     It also checks the index arrays, of all sequences, so it must follow the forward kernel. `earlier` is what
-    `prefixes.add` gave.
+    `prefixes.add` gave, and `tokens` is the struct of that name.
     """
     call = job.call
     rows, kv_heads, split = call.q.shape[1], call.k.shape[2], not call.deterministic
-    traits = call.k.itemsize == 1, job.hooks, call.dropout_p != 0, earlier is not None
+    traits = call.k.itemsize == 1, job.hooks, call.dropout_p != 0, earlier is not None, tokens is not None
     spec = specs.decode_spec(job.bf16, job.d, job.dv, *traits)
     usual_rows = call.group * (rows if call.queries.offsets is None else 1)
     resident, shared_bytes = job.residency(spec)
@@ -34,7 +34,14 @@ def add(job: Job, results: Value, few: int, fewest_keys: int, earlier: Value) ->
     q, k = job.readable(job.q), job.strided(job.k)
     v = k if spec.latent else job.strided(job.v)
     stretch = job.stretch(range(fewest_keys, MAX_ROWS), k, v)
-    division = {"few": few, "team_bits": team.bit_length() - 1, "teams": teams, "key_heads": kv_heads, "split": split}
+    division: Value = {
+        "few": few,
+        "team_bits": team.bit_length() - 1,
+        "teams": teams,
+        "key_heads": kv_heads,
+        "split": split,
+    }
+    division["tokens"] = tokens
     arguments = job.pack(
         spec,
         {

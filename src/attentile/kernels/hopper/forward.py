@@ -66,6 +66,8 @@ def _choose(job: Job, streamed: int | None, merges: bool) -> Filling:
     call, (queries, keys) = job.call, mean_lengths(job.call)
     traits = job.hooks, streamed, call.dropout_p != 0, call.page_table is not None, merges
     short, long = (specs.forward_spec(job.bf16, job.d, job.dv, x, *traits) for x in (False, True))
+    if call.selection is not None:  # a cut could end in a block that nobody chose, and would read it
+        return filling.cost(job, specs.for_selection(short, call.query_block, call.key_block), 1)
     if specs.is_long(queries, call.indexed):
         return filling.choose(job, long, short)
     pairs = long.groups == 4 and call.dense and keys <= 128 and not merges

@@ -6,7 +6,7 @@ from attentile.core.array import FP8, Array
 from attentile.core.call import Call
 from attentile.core.layout import Spans
 from attentile.core.plan import Descriptor, Operand
-from attentile.kernels.cuda import hooks, job
+from attentile.kernels.cuda import hooks, job, selection
 from attentile.kernels.cuda.job import Value, byte_strides
 from attentile.kernels.hopper.specs import RAGGED_ROWS, SHARED_BYTES, Spec, streams_bias
 from attentile.variants import graph
@@ -20,6 +20,8 @@ class Job(job.Job):
     def __init__(self, call: Call, gpu: Gpu) -> None:
         super().__init__(call, gpu.multiprocessors)
         self.gpu, self.bf16, self.fp8 = gpu, call.q.dtype != "float16", call.quantize or call.q.dtype == FP8
+        if call.selection is not None and selection.fills_tiles(call):
+            self.hooks = hooks.with_selection(self.hooks, call.selection.shape[1] > 1)
 
     def residency(self, spec: Spec) -> tuple[int, int]:
         """How many thread blocks the card holds, and the shared memory to launch each with.
@@ -32,7 +34,7 @@ class Job(job.Job):
 
     def source(self, x: Operand, spans: Spans, box_rows: int, box_heads: int = 1) -> Value:
         """For TMA, which copies `box_rows` rows of each of `box_heads` heads at a time."""
-        if not byte_strides(x.array) or not (spans.whole or _ragged(x.array)):
+        if not byte_strides(x.array) or not (spans.whole or ragged(x.array)):
             x = self.copy(x)
         entries, rows, heads, dim = *x.array.shape[:3], x.array.shape[3] * x.array.itemsize // 2  # FP8 goes in pairs
         entry_stride, row_stride, head_stride = byte_strides(x.array)
@@ -42,7 +44,7 @@ class Job(job.Job):
             # TMA clips at the end of an axis, and a sequence may end anywhere. So the row axis is given RAGGED_ROWS
             # rows, and a sequence is read from its far end. The fourth axis moves forward by the row where the sequence
             # ends, and the fifth, at index RAGGED_ROWS, moves back by RAGGED_ROWS rows: addresses wrap at 2^64.
-            pitch, row_stride = _ragged(x.array)
+            pitch, row_stride = ragged(x.array)
             sizes = (dim, RAGGED_ROWS, heads, (1 << 31) - 1, (1 << 31) - 1)
             steps = (row_stride, head_stride, row_stride, (1 << 64) // RAGGED_ROWS - row_stride)
         return {"map": Descriptor(x.name, sizes, steps, (64, box_rows, box_heads, 1, 1)), "pitch": pitch}
@@ -50,7 +52,7 @@ class Job(job.Job):
     def dense_bias(self) -> tuple[int | None, Operand | None]:
         """A load that can be streamed by TMA: its place in `hooks.loads`, and its array as (B, Lq, H, Lk)."""
         call = self.call
-        if self.hooks is None or call.indexed or not streams_bias(self.d, self.dv):
+        if self.hooks is None or self.hooks.selected or call.indexed or not streams_bias(self.d, self.dv):
             return None, None
         shape = (*call.q.shape[:3], call.k.shape[1])
         for place in hooks.streamable(self.hooks):
@@ -68,10 +70,10 @@ class Job(job.Job):
 
 def readable_in_place(pages: Array) -> bool:
     """Whether both kernels can read these pages where they lie. A whole cache is too much to copy."""
-    return bool(pages.shape[3] * pages.itemsize % 16 == 0 and byte_strides(pages) and _ragged(pages))
+    return bool(pages.shape[3] * pages.itemsize % 16 == 0 and byte_strides(pages) and ragged(pages))
 
 
-def _ragged(x: Array) -> tuple[int, ...]:
+def ragged(x: Array) -> tuple[int, ...]:
     """The rows from one entry to the next and the bytes from one row to the next, if all rows lie on one such axis."""
     (entries, rows, _, _), steps = x.shape, byte_strides(x)
     step = steps[1 if rows > 1 else 0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,8 @@ class QuantizeSpec(Spec):
 @dataclass(frozen=True, kw_only=True)
 class BackwardSpec(Spec):
     bm: int = 64  # queries to a block
-    split_keys: bool = True  # the warpgroups divide the keys; otherwise they divide the products
+    with_dk: bool = True  # and dQ
+    with_dv: bool = True
     stage_dq: bool = True  # dQ leaves through shared memory; otherwise from registers
     cleared: bool = False  # the sum of dQ is cleared and converted by the helpers, so shares need no tickets
     mirrored: bool = False  # tiles go out from the last keys, and stream from their first queries
@@ -122,8 +124,14 @@ class BackwardSpec(Spec):
     def inner_rows(self) -> int:
         return self.bm
 
+    @property
+    def unclipped(self) -> bool:
+        """Whether the sum of dQ has all the kernel's columns. Wide shares are added faster without tests of those."""
+        return self.d > 128 or self.bn == 64
+
     def constants(self) -> dict[str, int]:
-        return super().constants() | {"joint": is_joint(self.hooks, self.streamed, self.dropout)}
+        joint = is_joint(self.hooks, self.streamed, self.dropout)
+        return super().constants() | {"groups": self.bn // 64, "joint": joint, "unclipped": self.unclipped}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +163,7 @@ class DecodeSpec(Spec):
     raw_stages: int = 1  # of FP8 keys and values that are still to be widened
     q_stages: int = 2
     prefixes: bool = False  # whether a pass over shared prefixes came first
+    tokens: bool = False  # whether each query is a sequence, with the keys that it chose
 
     kernel = "decode"
 
@@ -226,6 +235,15 @@ def paired(spec: ForwardSpec) -> ForwardSpec:
     return dataclasses.replace(spec, blocks=2, bn=32, stages=4, take_turns=False, arrays=False, **registers)
 
 
+def for_selection(spec: ForwardSpec, query_block: int, key_block: int) -> ForwardSpec:
+    """With tiles that lie within these blocks. A lone warpgroup leaves half of a multiprocessor to another."""
+    spec = dataclasses.replace(spec, bn=math.gcd(spec.bn, key_block))
+    if query_block % spec.outer_rows == 0:
+        return dataclasses.replace(spec, stages=spec.stages * 2) if spec.bn == 64 and spec.d <= 128 else spec
+    sizes: dict[str, Any] = {"groups": 1, "blocks": 2, "bn": 64, "stages": 2 if spec.d > 64 else 4, "q_stages": 2}
+    return dataclasses.replace(spec, **sizes, take_turns=False, consumer_registers=216)
+
+
 def fp8_spec(bf16: bool, d: int, dv: int, hooks: Hooks | None = None, dropout: bool = False) -> Fp8Spec:
     d, dv = kernel_dims(d, dv)
     spec = functools.partial(Fp8Spec, bf16=bf16, d=d, dv=dv, bn=FP8_BLOCK, q_stages=2, hooks=hooks, dropout=dropout)
@@ -261,10 +279,20 @@ def backward_spec(
     if (d, dv) == (192, 128) and hooks is None and not dropout:
         return spec(bn=128, stage_dq=False)
     if d > 128:
-        return spec(bn=64, split_keys=False, stage_dq=False)
+        return spec(bn=128, with_dv=False, stages=1, stage_dq=False)
     # Over dim 64, a tall block keeps only the 16-bit P, whose float16 form is too coarse for long sequences.
     tall = d == 64 or (bf16 and not is_joint(hooks, streamed, dropout))
     return spec(bn=128, bm=128 if tall else 64, stage_dq=streamed is None)
+
+
+def with_small_tiles(spec: BackwardSpec) -> BackwardSpec:
+    """Of 64 by 64, up to dim 128, for a Selection of such blocks."""
+    return dataclasses.replace(spec, bn=64, bm=64, blocks=2, stage_dq=False, consumer_registers=232)
+
+
+def dv_spec(spec: BackwardSpec) -> BackwardSpec:
+    """The kernel for the dV that `spec` leaves out."""
+    return dataclasses.replace(spec, with_dk=False, with_dv=True, stages=2, cleared=False, mirrored=False)
 
 
 def wide_backward_specs(
@@ -283,11 +311,12 @@ def decode_spec(
     hooks: Hooks | None = None,
     dropout: bool = False,
     prefixes: bool = False,
+    tokens: bool = False,
 ) -> DecodeSpec:
     d, dv = kernel_dims(d, dv)
     spec = functools.partial(DecodeSpec, bf16=bf16, d=d, dv=dv, bn=64, hooks=hooks, dropout=dropout, prefixes=prefixes)
     if (d, dv) == LATENT_DIMS:
-        return spec(latent=True, fp8=fp8, q_stages=1)
+        return spec(latent=True, fp8=fp8, q_stages=1, tokens=tokens)
     # Small blocks of keys load faster than one warpgroup takes them in, and what shared prefixes leave of a sequence is
     # mostly its start and its end. Two thread blocks then share a multiprocessor, if their registers allow.
     if hooks is None and not dropout and d == 64:

@@ -4,8 +4,9 @@ See docs/warp.md.
 """
 
 from attentile.core.band import OPEN, Band
-from attentile.core.call import BASICS, Call
+from attentile.core.call import BASICS, SELECTION, Call
 from attentile.core.plan import Plan
+from attentile.kernels.cuda import selection
 from attentile.kernels.cuda.job import byte_strides, mean_lengths, too_large, unit
 from attentile.kernels.warp import backward, forward, listed, specs, tiles
 from attentile.kernels.warp.cards import CAPABILITIES, Card
@@ -14,7 +15,7 @@ from attentile.kernels.warp.tiles import is_short
 
 __all__ = ["CAPABILITIES", "SUPPORTS", "Card", "declines", "leads", "plan", "stand_in", "unit"]
 
-SUPPORTS = BASICS | {"quantum"}
+SUPPORTS = BASICS | SELECTION | {"quantum"}
 # By the widest head, up to how many keys the short forward beats Hopper's own, whose tiles are 128 by 128.
 _HOPPER_LEAD = {128: 160, 64: 224, 32: 256}
 
@@ -38,8 +39,10 @@ def declines(call: Call, card: Card) -> str | None:
 
 def leads(call: Call, card: Card) -> bool:
     """Whether to ask these kernels before any other back end. Only cards with newer products have faster ones."""
-    if card.capability[0] not in (9, 10, 11) or call.q.dtype == "float32" or call.selection is not None:
+    if card.capability[0] not in (9, 10, 11) or call.q.dtype == "float32":
         return True
+    if call.selection is not None:
+        return not (card.warpgroups and selection.fills_tiles(call))
     queries, keys = mean_lengths(call)
     if call.page_table is not None or call.totals or not is_short(queries, keys, call.keys.offsets is not None):
         return False
@@ -74,10 +77,7 @@ def stand_in(queries: int, keys: int, band: Band, plain: bool) -> int:
 
 
 def plan(call: Call, card: Card, tf32: bool = False) -> Plan:
-    """Of a forward or, if the call has `d_out`, a backward. With `tf32`, float32 products keep only 11 bits.
-
-    A Selection's lists must be prepared, as by front/lists.py, so it is for a front to say that it supports them.
-    """
+    """Of a forward or, if the call has `d_out`, a backward. With `tf32`, float32 products keep only 11 bits."""
     job = Job(call, card, tf32)
     if call.d_out is None:
         return forward.plan(job)

@@ -2,6 +2,7 @@
 
 from attentile.core.plan import Plan, Size, address
 from attentile.kernels.cuda import cuts as cut_scratch
+from attentile.kernels.cuda import selection
 from attentile.kernels.cuda.job import Grid, ceil_div, mean_lengths
 from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
@@ -54,6 +55,8 @@ def plan(job: Job) -> Plan:
     job.launch(spec, spec.kernel, arguments, Grid(blocks, 32 * choice.warps, choice.shared_bytes))
     if cuts > 1:
         job.launch(spec, "merge", arguments, Grid(ceil_div(32 * merged_rows * ceil_div(spec.dv, 32), HELPER_THREADS)))
+    if spec.listed:
+        selection.check(job, job.results(out, lse, stats))
     if call.indexed:
         job.check_indices(spec, arguments, early=False)
     return job.finish(job.cropped(out, job.given.v.shape[3]), lse, stretch=stretch, optional=(lse.name,))

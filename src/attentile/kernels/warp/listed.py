@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from attentile.core.call import Call
-from attentile.core.plan import Address, Plan
-from attentile.kernels.cuda import gradients
+from attentile.core.plan import Plan
+from attentile.kernels.cuda import gradients, selection
 from attentile.kernels.cuda.job import Grid, Value, ceil_div, folded, target, unit
 from attentile.kernels.warp.job import Job, divisor, numbering
 from attentile.kernels.warp.specs import ListedBackwardSpec
@@ -49,11 +49,11 @@ def number(job: Job, tiles: Tiling, heads: int) -> tuple[Value, int]:
 
 
 def lists(job: Job, tiles: Tiling) -> Value:
-    call = job.call
-    assert call.selection is not None
-    _, heads, count, length = call.selection.shape
+    """Sorts them, and gives the struct `Lists`."""
+    call, prepared = job.call, selection.sort(job)
+    _, heads, count, length = prepared.array.shape
     return {
-        **{"data": Address("selection"), "heads": heads, "lists": count, "length": length},
+        **{"data": prepared.address(), "heads": heads, "lists": count, "length": length},
         **{"sharers": divisor(call.q.shape[2] // heads), "query_block": _sharing_queries(call)},
         **{"tiles": divisor(tiles.per_list), "key_block": divisor(call.key_block)},
     }

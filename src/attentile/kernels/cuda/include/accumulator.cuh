@@ -20,6 +20,16 @@ DEV float row_sum(float x) {
   return x + __shfl_xor_sync(WARP, x, 2);
 }
 
+// Over the lanes up to this one.
+template <class T>
+DEV T running_sum(T x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const T before = __shfl_up_sync(WARP, x, distance);
+    if (lane() >= distance) x += before;
+  }
+  return x;
+}
+
 template <int N>
 DEV void clear(float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i++) x[i] = 0.f;

@@ -5,12 +5,12 @@
 #pragma once
 #include "tensors.cuh"
 
-// In the order of core.layout.Names. The first three are the queries'; the keys' follow them.
-enum Fault { BAD_OFFSETS, BAD_SKIPS, BAD_LENGTHS, OF_KEYS, BAD_POSITIONS = 6, BAD_PAGES, NO_FAULT };
+// In the order of `layout_code` in front/faults.py. The first three are the queries'; the keys' follow them.
+enum Fault { BAD_OFFSETS, BAD_SKIPS, BAD_LENGTHS, OF_KEYS, BAD_POSITIONS = 6, BAD_PAGES, BAD_LIST, NO_FAULT };
 
 // See front/faults.py.
 struct Report {
-  volatile i64* mailbox;  // null if the call has no index tensors
+  volatile i64* mailbox;  // null if there are no index tensors to check
   i64 code;               // of the first Fault
 
   DEV void send(int fault, int sequence) const { *mailbox = code + ((i64)fault << 32) + sequence; }

@@ -48,6 +48,11 @@ DEV Verdict bound_block(const Hooks& hooks, const Site& at, const Ranges<KEYS>& 
   }
 }
 
+DEV bool is_chosen(const Parameters& p, const Tile& tile, int block) {
+  const int query = KEYS_OUTER ? block * INNER_ROWS : tile.row, key = KEYS_OUTER ? tile.row : block * INNER_ROWS;
+  return !SELECTED || p.map.chosen.keeps(p.layout, tile.sequence, tile.head, query, key);
+}
+
 // Evaluates the mask over a block until it has both kept and dropped a score. Run by a whole warp, with lanes along
 // keys as a mask tensor lies. Each round takes queries that are far apart, so that most edges show in the first.
 DEV Verdict evaluate_block(const Parameters& p, const Tile& tile, int block) {
@@ -90,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(MAP_THREADS) map_tiles(const __grid
   for (int base = tile.first / 32 * 32; base < tile.end; base += MAP_THREADS) {
     const int block = base + threadIdx.x;
     Verdict verdict = {false, false};
-    if (tile.first <= block && block < tile.end) {
+    if (tile.first <= block && block < tile.end && is_chosen(p, tile, block)) {
       verdict = bound_block(p.hooks, tile.origin.site(tile.head, 0, 0), ranges, inner[block].ranges);
     }
     if (verdict.keeps && verdict.drops) undecided[atomicAdd(&count, 1)] = threadIdx.x;

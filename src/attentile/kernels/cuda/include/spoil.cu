@@ -5,7 +5,7 @@
 struct Parameters {
   const float* marks;  // the probe's LSE, which may have one entry or one head for all
   i64 entry_stride, head_stride;
-  Results results;  // rows need not be multiples of 16 bytes
+  Results results;
   Report report;
   int rows;
   u32 count;  // entries * heads * rows
@@ -19,6 +19,5 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS) spoil(const __grid_
   const int row = item % p.rows, head = item / p.rows % out.heads, entry = item / p.rows / out.heads;
   if (item >= p.count || !(p.marks[entry * p.entry_stride + head * p.head_stride + row] > -INF)) return;
   p.report.send(0, row);
-  p.results.set(p.results.index({entry}, row, head), __int_as_float(~0), 0.f, __int_as_float(~0));
-  NO_UNROLL for (int i = 0; i < out.dim * out.item_bytes / 2; i++)((short*)out.at(entry, row, head))[i] = -1;
+  p.results.spoil(entry, row, head);
 }

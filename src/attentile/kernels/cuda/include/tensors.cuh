@@ -145,6 +145,12 @@ struct Results {
     }
   }
 
+  // Makes NaN of one row, which need not be a multiple of 16 bytes.
+  DEV void spoil(int entry, int row, int head) const {
+    set(index({entry}, row, head), __int_as_float(~0), 0.f, __int_as_float(~0));
+    NO_UNROLL for (int i = 0; i < out.dim * out.item_bytes / 2; i++)((short*)out.at(entry, row, head))[i] = -1;
+  }
+
   // Fills this block's share of the rows that no sequence uses. Called by a whole warp.
   DEV void clear_unused(const Layout& layout) const {
     layout.queries.for_each_gap(layout.batch, [&](Span gap) { fill(gap, false); });

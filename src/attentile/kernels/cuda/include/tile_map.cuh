@@ -26,6 +26,18 @@ struct InnerRecord {
 };
 static_assert(sizeof(OuterRecord) <= RECORD_BYTES && sizeof(InnerRecord) <= RECORD_BYTES);
 
+// A Selection whose blocks are whole tiles, as (entries, heads, lists, words): a bit for each block of keys.
+struct Chosen {
+  const u32* bits;
+  int heads, lists, words;
+  int query_block, key_block;
+
+  DEV bool keeps(const Layout& layout, int sequence, int head, u32 query, u32 key) const {
+    const u32 list = ((u32)sequence * heads + head / (layout.heads / heads)) * lists + query / query_block;
+    return bits[(u64)list * words + key / key_block / 32] >> key / key_block % 32 & 1;
+  }
+};
+
 // Each array is [head][slot], with one head and one sequence standing for all if the mask cannot tell them apart.
 struct TileMap {
   OuterRecord* outer;
@@ -33,6 +45,7 @@ struct TileMap {
   MapWord* words;  // [head][slot][word]; only the words that the band reaches are written
   int outer_slots, inner_slots, row_words;
   int by_sequence;
+  Chosen chosen;  // if SELECTED
 
   DEV u32 outer_index(const Layout& layout, int sequence, int head) const {
     return (MASK_BY_HEAD ? head * outer_slots : 0) + layout.outer().first_slot(sequence * by_sequence, OUTER_ROWS);

@@ -103,13 +103,13 @@ class DqOutlet {
             (inside ? sum.fragments : 0) - column / 8};
   }
 
-  // The last ticket takes in the others' sum: after the product if SPLIT_KEYS, and otherwise as its start.
+  // The last ticket takes in the others' sum, after the product.
   template <int C>
   DEV static void gather(float (&dq)[C], const Share& share) {
     if (!share.ticket.last || share.ticket.first) return;
     for_each_vector<C>(share, [&](int j, float4* sum) {
       const float4 x = STAGE_DQ ? *sum : __ldcg(sum);
-      UNROLL for (int i = 0; i < 4; i++) dq[4 * j + i] = (SPLIT_KEYS ? dq[4 * j + i] : -0.f) + (&x.x)[i];
+      UNROLL for (int i = 0; i < 4; i++) dq[4 * j + i] += (&x.x)[i];
     });
   }
 
@@ -157,7 +157,7 @@ class DqOutlet {
   DEV static void for_each_vector(const Share& share, Visit visit) {
     if (!STAGE_DQ && share.fragments <= 0) return;
     UNROLL for (int j = 0; j < C / 4; j++) {
-      if (!SPLIT_KEYS || j < share.fragments) visit(j, share.sum + 32 * j);
+      if (UNCLIPPED || j < share.fragments) visit(j, share.sum + 32 * j);
     }
   }
 };

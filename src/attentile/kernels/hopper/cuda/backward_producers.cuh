@@ -16,13 +16,14 @@ DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
     queue.publish();
     if (uniform(tile.end) == 0) continue;
     const int head = uniform((u32)(tile.head * p.fan) / p.layout.group);
-    if (elected()) p.v.prefetch<DV>(tile.outer, tile.row, head), p.k.prefetch<D>(tile.outer, tile.row, head);
+    if (elected()) p.v.prefetch<WITH_DK * DV>(tile.outer, tile.row, head), p.k.prefetch<D>(tile.outer, tile.row, head);
     const auto load = [&](Barriers<1>& barriers, const Source& source, auto& to) {
       Pipe<1> pipe(barriers, loads);
       pipe.wait_free();
       pipe.fill(to.BYTES, [&](u32 barrier) { source.load(to, barrier, tile.outer, tile.row, head); });
     };
-    load(shared.v_barriers, p.v, shared.v), load(shared.k_barriers, p.k, shared.k);  // V comes free first
+    if (WITH_DK) load(shared.v_barriers, p.v, shared.v[0]);  // V comes free first
+    load(shared.k_barriers, p.k, shared.k);
     loads++;
   }
 }
@@ -66,11 +67,21 @@ DEV bool read_stats(const Parameters& p, u32 at, int rows, float (&lse)[BM / 32]
   return huge;
 }
 
+// A lone stage's d_out comes free long before its q, which then has little time to arrive, and so is brought into L2.
+DEV void load_d_out_early(const Parameters& p, Shared& shared, const Tile& tile, int start, int head, u32 count) {
+  Pipe<1> pipe(shared.d_out_barriers, count);
+  auto& to = shared.inputs[0].d_out;
+  pipe.wait_free();
+  pipe.fill(to.BYTES, [&](u32 barrier) {
+    p.d_out.load(to, barrier, tile.inner, start, head), p.q.prefetch<D>(tile.inner, start, head);
+  });
+}
+
 DEV void stream_queries(const Parameters& p, Shared& shared) {
-  constexpr u32 BYTES = sizeof(Inputs) + STREAMED * sizeof(shared.bias[0]);
+  constexpr u32 BYTES = STAGES == 1 ? sizeof(Inputs::q) : sizeof(Inputs) + STREAMED * sizeof(shared.bias[0]);
   Pipe<STAGES> pipe(shared.step_barriers);
   const auto dq_tasks = [&](u32 count) { return Pipe<8>(shared.dq_tasks.barriers, count); };
-  static_assert(STAGES == 2, "the dQ tasks are counted by the steps' pipe");
+  static_assert(STAGES <= 2, "the dQ tasks are counted by the steps' pipe");
   shared.queue.for_each([&](const Tile& tile) {
     Appetite appetite(shared.queue, tile);
     for_each_step(p, tile, [&](const Walk& walk, int block, int head, bool) {
@@ -78,6 +89,7 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
       float lse[BM / 32], delta[BM / 32];
       const u32 at = p.layout.row_index(tile.inner, head) + start + lane();
       const bool huge = read_stats(p, at, tile.inner.length - start - lane(), lse, delta);
+      if (STAGES == 1) load_d_out_early(p, shared, tile, start, head, pipe.count);
       TALL ? barrier_wait(address(&shared.dq_sent[stage]), pipe.count / 2 % 2 ^ 1) : pipe.wait_free();
       UNROLL for (int i = 0; i < BM / 32; i++) {
         shared.lse[stage].set(32 * i + lane(), lse[i]);
@@ -86,16 +98,18 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
       shared.huge[stage] = huge;
       pipe.fill(BYTES, [&](u32 barrier) {
         p.q.load(shared.inputs[stage].q, barrier, tile.inner, start, head);
-        p.d_out.load(shared.inputs[stage].d_out, barrier, tile.inner, start, head);
+        if (STAGES > 1) p.d_out.load(shared.inputs[stage].d_out, barrier, tile.inner, start, head);
         if (STREAMED) p.bias.load(shared.bias[stage], barrier, {tile.sequence}, start, head, tile.row);
       });
       appetite.loaded(walk);
+      if (!WITH_DK) return;
       auto last = dq_tasks(pipe.count - 1);
       last.wait_free();
       describe_dq_task(p, shared, tile, block, head, shared.dq_tasks.tiles[last.stage()]);
       last.publish();
     });
   });
+  if (!WITH_DK) return;
   auto end = dq_tasks(pipe.count);
   end.wait_free();
   shared.dq_tasks.tiles[end.stage()].order = STOP;

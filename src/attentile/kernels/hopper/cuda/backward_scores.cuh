@@ -3,7 +3,11 @@
 #include "backward_shared.cuh"
 #include "edges.cuh"
 
-using ByQuery = PerColumn<BM>::Reader<JOINT || SCORE_HOOK ? 0 : WIDE_KEYS ? 2 : TALL ? 6 : BM == 64 ? 4 : 3>;
+using ByQuery = PerColumn<BM>::Reader<JOINT || SCORE_HOOK     ? 0
+                                      : WIDE_KEYS || !WITH_DV ? 2
+                                      : TALL                  ? 6
+                                      : BM == 64              ? 4
+                                                              : 3>;
 
 // One step of a tile, as a warpgroup sees it.
 struct Step {
@@ -105,8 +109,7 @@ struct Step {
     u32 bias[4];
     Remainders remainders;
     const auto differentiate_one = [&](int i, float& score, float& gradient) {
-      if (STREAMED && i % 8 == 0)
-        shared.bias[stage].read_transposed(bias, 2 * i, SPLIT_KEYS ? threadIdx.x / 256 * 64 : 0);
+      if (STREAMED && i % 8 == 0) shared.bias[stage].read_transposed(bias, 2 * i, threadIdx.x / 256 * 64);
       const Site at = site(i, streamed_element(bias, i % 8));
       const float product = score;
       const float rough = exponent(at, product, lse[i]);

@@ -2,11 +2,12 @@
 #pragma once
 #include "backward_parameters.cuh"
 
-constexpr int CONSUMER_WARPS = 8;
-constexpr bool WIDE_KEYS = SPLIT_KEYS && D > 128;
+constexpr int CONSUMER_WARPS = 4 * GROUPS;
+constexpr bool WIDE_KEYS = WITH_DK && WITH_DV && D > 128;
 // 128 queries of a head over dim 64 leave shared memory no room for a second dS, nor for dQ, which takes the place of
 // its step's inputs.
 constexpr bool TALL = BM == 128 && D > 64;
+constexpr int DS_STAGES = TALL || GROUPS == 1 || !WITH_DK ? 1 : 2;
 
 // Where a tile stands among those that meet a block of queries.
 struct alignas(2) Ticket {
@@ -27,19 +28,19 @@ struct Inputs {
 
 struct Shared {
   Matrix<BN, D> k;
-  Matrix<BN, DV> v;
   Inputs inputs[STAGES];
-  Matrix<BN, BM> ds[SPLIT_KEYS && !TALL ? 2 : 1];  // transposed, like the scores
+  Matrix<BN, BM> ds[DS_STAGES];  // transposed, like the scores
+  Optional<WITH_DK, Matrix<BN, DV>, 1> v;
   Optional<STREAMED, Matrix<BM, BN>, STAGES> bias;
   Optional<STAGE_DQ && !TALL, float4[BM * D / 4], 2> dq;  // warp tiles, as in DqSum
-  float4 weights[SPLIT_KEYS ? 1 : BN * BM / 4];           // from one warpgroup to the other, in register order
   PerColumn<BM> lse[STAGES];                              // see `read_stats`
   PerColumn<BM> delta[STAGES];                            // negated if TALL
   int first_warp_tiles[Queue::SLOTS];                     // of each queued tile's sequence
   Queue queue;
   Ring<DqTask, 8> dq_tasks;
   Barriers<1> k_barriers, v_barriers;
-  Barriers<STAGES> step_barriers;  // of q, d_out, bias, lse and delta together
+  Barriers<STAGES> step_barriers;  // of q, d_out, bias, lse and delta together,
+  Barriers<1> d_out_barriers;      // but for d_out of a lone stage
   Barriers<2> dq_barriers;         // full: the ticket is there, and dq is free
   u64 ds_written;
   u64 dq_sent[2];  // TALL: the stage may be loaded again
@@ -51,6 +52,7 @@ struct Shared {
     k_barriers.init(1, CONSUMER_WARPS), v_barriers.init(1, CONSUMER_WARPS);
     step_barriers.init(1, CONSUMER_WARPS), dq_barriers.init(1, CONSUMER_WARPS);
     barrier_init(address(&ds_written), CONSUMER_WARPS);
+    if (STAGES == 1) d_out_barriers.init(1, CONSUMER_WARPS);
     if (TALL) barrier_init(address(&dq_sent[0]), 1), barrier_init(address(&dq_sent[1]), 1);
   }
 
@@ -70,7 +72,7 @@ DEV void for_each_step(const Parameters& p, const Tile& tile, Visit visit) {
   const int head = uniform(tile.head) * p.fan, mirror = MIRRORED ? uniform(tile.first + tile.end - 1) : 0;
   const auto block = [&](const Walk& walk) { return MIRRORED ? mirror - walk.block : walk.block; };
   // Out of one loop, ptxas hoists less, and these have no registers to spare.
-  if constexpr (MASK_HOOK || WIDE_KEYS || TALL) {
+  if constexpr (MASK_HOOK || (WITH_DK && D > 128) || TALL) {
     int member = 0;
     NO_UNROLL for (Walk walk(tile, p.map); !walk.done();) {
       const bool last = member == p.fan - 1;

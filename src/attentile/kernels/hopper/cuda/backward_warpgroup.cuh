@@ -11,7 +11,9 @@ class Warpgroup {
         k(shared.k_barriers),
         v(shared.v_barriers),
         input(shared.step_barriers),
-        outlet(shared) {}
+        outlet(shared) {
+    if (group == 1) pass_turn();
+  }
 
  protected:
   const Parameters& p;
@@ -22,7 +24,16 @@ class Warpgroup {
   DqOutlet outlet;
   u32 ds_count = 0;
 
-  DEV int key_offset() const { return SPLIT_KEYS ? 64 * group : 0; }
+  DEV int key_offset() const { return 64 * group; }
+  DEV Matrix<BN, BM>& next_ds() const { return shared.ds[ds_count % DS_STAGES]; }
+
+  // The second warpgroup starts a step's products after the first. Where dS does not hold that one back, turns do.
+  DEV void wait_turn() const {
+    if (GROUPS == 2 && (group == 1 || !WITH_DK)) named_sync(2 - group, 256);
+  }
+  DEV void pass_turn() const {
+    if (GROUPS == 2 && (group == 0 || !WITH_DK)) named_arrive(1 + group, 256);
+  }
 
   DEV bool is_huge() const { return uniform(shared.huge[input.stage()]); }
 
@@ -32,18 +43,19 @@ class Warpgroup {
     const int key = uniform(tile.row) + key_offset();
     Blocks whole = interior<BM>(tile, key, 0);
     if (uniform(key + 64 > tile.outer.length)) whole.end = 0;
-    k.wait(), v.wait();
+    k.wait();
+    if (WITH_DK) v.wait();
     for_each_step(p, tile, [&](const Walk& walk, int block, int head, bool last) {
-      body(Step(p, tile, key, block, head, last, !whole.contains(block), (SPLIT_KEYS || group == 0) && walk.partial()));
+      body(Step(p, tile, key, block, head, last, !whole.contains(block), walk.partial()));
     });
     k.advance(), v.count = k.count;
   }
 
   template <int C>
   DEV void write(const Target& target, const float (&x)[C], float factor, const Tile& tile) const {
-    if (SPLIT_KEYS && target.item_bytes == 2) {
+    if (target.item_bytes == 2) {
       // Both warpgroups are done with the next step's dS, and each warp takes the rows that it will write then.
-      auto& stage = ((Matrix<64, 64>*)&shared.ds[TALL ? 0 : ds_count % 2])[group];
+      auto& stage = ((Matrix<64, 64>*)&next_ds())[group];
       return store_staged(target, x, {factor, factor}, stage, tile.outer, tile.row + key_offset(), tile.part);
     }
     UNROLL for (int r = 0; r < 2; r++) {

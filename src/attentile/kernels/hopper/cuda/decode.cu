@@ -22,7 +22,7 @@ class Consumer {
     shared.queue.for_each([&](const Piece& piece) {
       const Row rows[2] = {row(piece, 0), row(piece, 1)};
       // The softmax applies the scale's magnitude, unless that is extreme or a score function has to see it.
-      const float scale = p.scale * p.k_scales.of(piece.sequence, piece.head);
+      const float scale = p.scale * p.k_scales.of(owner(piece), piece.head);
       const bool moderate = fabsf(scale) >= SMALLEST_FLOAT && fabsf(scale) <= LARGEST_FLOAT / 2;
       const float unit = !SCORE_HOOK && moderate ? fabsf(scale) : 1.f;
       const bool scaled = !SCORE_HOOK && uniform(unit != scale);
@@ -60,7 +60,7 @@ class Consumer {
       float factors[2];
       UNROLL for (int r = 0; r < 2; r++) {
         const float2 progress = softmax.progress(r);
-        factors[r] = p.v_scales.of(piece.sequence, piece.head) * (DROPOUT ? p.dropout.scale : 1.f);
+        factors[r] = p.v_scales.of(owner(piece), piece.head) * (DROPOUT ? p.dropout.scale : 1.f);
         if (piece.parts == 1) {
           factors[r] *= conclude(p, progress, unit, piece.outer, rows[r], lane() % 4 == 0);
         } else if (packed_row(own_row(r)) < p.partial.rows) {
@@ -98,6 +98,10 @@ class Consumer {
   Pipe<STAGES> kv, owed;  // the next stage to read, and the next to release
 
   DEV Row row(const Piece& piece, int r) const { return Row(p.layout, piece.head, piece.row + packed_row(own_row(r))); }
+
+  DEV int owner(const Piece& piece) const {
+    return TOKENS && FP8 ? p.division.tokens.owners[piece.sequence] : piece.sequence;
+  }
 
   // Takes in the results over the sequence's shared prefix.
   DEV void add_prefix(float (&o)[COLUMNS / 2], Softmax& softmax, const Piece& piece, const Row (&rows)[2]) const {

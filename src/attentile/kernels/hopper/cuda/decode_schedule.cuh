@@ -6,12 +6,19 @@
 #pragma once
 #include "schedule.cuh"
 
+// If TOKENS, the layout's sequences are the call's queries. See tokens.py.
+struct Tokens {
+  int rows;           // to an entry of q and of the results
+  const int* owners;  // each query's real sequence
+};
+
 struct Division {
   int few;        // sequences with more queries than this are left to the forward kernel
   int team_bits;  // a team has 2^team_bits thread blocks
   u32 teams;
   int key_heads;
   int split;  // whether an item may be cut. If not, a sequence's result does not depend on the rest of the batch.
+  Tokens tokens;
 
   DEV int team() const { return 1 << team_bits; }
 };
@@ -79,6 +86,7 @@ class Pieces {
       }
       if (!piece.starts) piece.first += from - start - 1;
       clip(piece);
+      if (TOKENS) piece.outer = {sequence / division.tokens.rows, sequence % division.tokens.rows, 1};
       result = piece, stretch.at = at, stretch.sequence = sequence, stretch.round = round;
       return;
     }
@@ -106,14 +114,6 @@ class Pieces {
     tile.sequence = sequence;
     const int items = measure(tile) * division.key_heads;
     return (u64)(items + division.team() - 1 >> division.team_bits) * (tile.end - tile.first + 1);
-  }
-
-  DEV static u64 running_sum(u64 x) {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const u64 before = __shfl_up_sync(WARP, x, distance);
-      if (lane() >= distance) x += before;
-    }
-    return x;
   }
 
   // The sequence that holds `unit`. Moves `at` to where it starts.

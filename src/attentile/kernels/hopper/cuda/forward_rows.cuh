@@ -125,13 +125,13 @@ DEV void take_roles(const Parameters& p) {
   const int warp = uniform(threadIdx.x / 32);
   wait_for_last_kernel(), start_next_kernel();
   if (warp < 4) {
-    if (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
+    if (GROUPS * BLOCKS > 1) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule(p, shared);
     if (warp == 1) stream_blocks<true>(p, shared.queue, p.k, shared.k, shared.k_barriers);
     if (warp == 2) stream_blocks<false>(p, shared.queue, p.v, shared.v, shared.v_barriers);
     if (warp == 3) load_queries_and_bias(p, shared);
   } else {
-    if (GROUPS > 1) grow_registers<CONSUMER_REGISTERS>();
+    if (GROUPS * BLOCKS > 1) grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, shared, warp / 4 - 1).run();
   }
 }

@@ -99,11 +99,7 @@ class Scheduler {
     shares = sharing.of(min(sequence + lane(), layout.batch - 1));
     levels = length > plan.few ? ceil_div(length, OUTER_ROWS) * shares : 0;
     // Counted only so far as sections go, and then summed up to this lane.
-    int tiles = min(levels, PLENTY) * min(plan.heads - (lane() == 0 ? head : 0), PLENTY);
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(WARP, tiles, distance);
-      if (lane() >= distance) tiles += before;
-    }
+    const int tiles = running_sum(min(levels, PLENTY) * min(plan.heads - (lane() == 0 ? head : 0), PLENTY));
     const int left = remaining <= 32 ? __shfl_sync(WARP, tiles, 31) : PLENTY;
     const int limit = 2 * left <= 3 * plan.tail ? left : min(plan.section, left - plan.tail);
     sequences = head > 0 ? 0 : __popc(__ballot_sync(WARP, tiles <= limit));

@@ -1,4 +1,4 @@
-// A Selection's lists, as front/lists.py prepares them: blocks of keys in rising order, and then -1.
+// A Selection's lists, as selection.cu sorts them: blocks of keys in rising order, and then -1.
 //
 // A tile's queries and heads all have the same list. Its blocks are of the keys that the list names, laid end to end,
 // and a table in shared memory says which key each column of a block is.
