@@ -1,14 +1,15 @@
-"""Lists of single tokens over latent keys, as in DeepSeek's sparse attention. A Hopper passes them as page tables."""
+"""Lists of single tokens over latent keys, as in DeepSeek's sparse attention. A Hopper has kernels for them."""
 
 import dataclasses
 import functools
 import random
 
+import oracle
 import paged_harness
 import pytest
 import torch
 import variant_oracle
-from harness import BF16, HOPPER, Target, assert_identical, capture, forward_only, on, params
+from harness import BF16, HOPPER, HOPPER_FP16, TILED, Target, assert_identical, capture, forward_only, on, params
 from selections import draw_lists, draw_packed, packed_poison, poison, spell_out
 from variant_oracle import normal
 
@@ -54,6 +55,56 @@ def test_dense(target):
         indices = torch.stack([draw_lists(draw, 1, [lk] * lq, length) for _ in range(draw.choice((1, 2)))])
         table = spell_out(indices, fields["heads"], lq, lk).expand(2, -1, -1, -1)
         check(target, case, indices, table, poison(table, case.k), keys=in_a_longer_buffer)
+
+
+def check_training(target, case, indices, table, nan, sinks=None, **options):
+    """The values are given as their width, so the keys' gradient includes theirs."""
+    width, table, selection = case.v.shape[-1], table.to(target.device), Selection(indices.to(target.device))
+
+    def reference(q, k, _):
+        return variant_oracle.naive(case, q, k, k[..., :width], sinks=sinks, mask=lambda b, h, i, j: table[b, h, i, j])
+
+    def call(q, k, _):
+        return target.call(case, q, k + nan, width, mask=selection, sinks=sinks, **options)
+
+    wide = dataclasses.replace(case, q=case.q.double(), k=case.k.double())
+    ours, exact, rough = (
+        variant_oracle.differentiate(*x, ())[0] for x in ((call, case), (reference, wide), (reference, case))
+    )
+    oracle.compare(ours._replace(dv=None), exact, (rough,), target.dtype)
+    return ours
+
+
+@pytest.mark.parametrize(
+    "target",
+    [*params(HOPPER, HOPPER_FP16, TILED), pytest.param(MODEL, id=str(MODEL), marks=pytest.mark.slow)],
+    indirect=True,
+)
+def test_training(target):
+    for seed in range(6):
+        draw = random.Random(seed)
+        (fields, band), queries, keys = sizes(draw), [3, 0, 2], [170, 9, 64]
+        if seed % 2:
+            case = target.packed(queries, keys, tail=2, seed=seed, **fields, **band)
+            indices, table = draw_packed(draw, fields["heads"], queries, keys, 2, 150)
+            nan = packed_poison(table, [0] * 3, keys, case.k)
+        else:
+            case = target.dense(3, 200, seed=seed, scale=(None, -0.03, 0.0)[seed // 2], **fields, **band)
+            indices = torch.stack([draw_lists(draw, 1, [200] * 3, 150) for _ in range(2)])
+            table = spell_out(indices, fields["heads"], 3, 200)
+            nan = poison(table, case.k)
+        check_training(target, case, indices, table, nan, normal(target, fields["heads"]) if seed == 3 else None)
+
+
+@on(HOPPER)
+def test_training_on_many_queries_and_with_saved_tensors_that_move(target):
+    case = target.dense(300, 500, batch=1, heads=128, kv_heads=1, dim=576, dim_v=512, causal=True)
+    indices = torch.randint(500, (1, 1, 300, 200), generator=torch.Generator().manual_seed(0))
+    given = case, indices, spell_out(indices, 128, 300, 500), 0
+    check_training(target, *given)
+    with torch.autograd.graph.save_on_cpu():
+        check_training(target, *given)
+    assert_identical(*(check_training(target, *given, deterministic=True) for _ in range(2)))
 
 
 @on_a_hopper_and_its_model
@@ -131,5 +182,19 @@ def test_which_backend_knows_of_gradients(target):
     name = functools.partial(which_backend, case.q, case.k, case.k[..., :512], mask=selection, backend="hopper")
     assert name() == "hopper"
     case.q.requires_grad_()
-    with pytest.raises(ValueError, match="gradients"):
+    with pytest.raises(ValueError, match="gradients at these head dims, unless v is given as its width"):
         name()
+    assert which_backend(case.q, case.k, 512, mask=selection, backend="hopper") == "hopper"
+
+
+@on(TILED)
+def test_values_may_be_given_as_their_width_in_any_call(target):
+    for case in (target.dense(9, dim=16, dim_v=8), target.packed([4, 5], dim=16, dim_v=8)):
+        found = [
+            variant_oracle.differentiate(lambda q, k, _, v=v, case=case: target.call(case, q, k, v(k)), case, ())[0]
+            for v in (lambda k: 8, lambda k: k[..., :8])
+        ]
+        assert_identical(*found)
+        for width in (0, 17):
+            with pytest.raises(ValueError, match="first columns from 1 to 16"):
+                target.call(case, case.q, case.k, width)

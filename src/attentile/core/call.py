@@ -70,6 +70,8 @@ class Description(Generic[T]):
     # (entries, H, rows, 2): each row's top and log-sum (see front/softmax_stats.py). A forward fills it if it is given.
     stats: T | None = None
     shared_prefixes: bool = False  # neighbouring sequences may begin with the same pages
+    # v is k's first columns to the caller too, who will add dv to dk. So a backward may give their sum, and zeros.
+    tied: bool = False
 
     # A backward has these and `stats`. Its `out` and `stats` may cover more keys than the call holds.
     out: T | None = field(default=None, metadata=LOCAL)
@@ -84,7 +86,7 @@ class Description(Generic[T]):
     totals: tuple[T | None, ...] = field(default=(), metadata=LOCAL)
     # Contiguous, aligned and apart from the inputs. A forward may write its output there, and says so by returning it.
     into: T | None = field(default=None, metadata=LOCAL)
-    # v is the first columns of k, in the same memory. Only calls with pages or a Selection say so.
+    # v is the first columns of k, in the same memory or because it is `tied`. Only calls with pages or a Selection say so.
     latent: bool = field(default=False, metadata=LOCAL)
     same_spans: bool = field(default=False, metadata=LOCAL)  # queries and keys have the very same rows in use
     reads_proved: bool = field(default=False, metadata=LOCAL)  # the functions have no bad index or divisor
@@ -227,7 +229,7 @@ BASICS = frozenset(
         *(f"{side}.{x}" for side in ("queries", "keys") for x in ("offsets", "skips", "lengths", "positions")),
         *("band", "variant", "sinks", "dropout_p", "seed", "page_table", "k_scale", "v_scale"),
         *("deterministic", "fp32_results", "stats", "out", "d_out", "d_lse", "probe"),
-        "shared_prefixes",  # a mere hint, as the rest are
+        *("shared_prefixes", "tied"),  # mere hints, as the rest are
         *("spare_multiprocessors", "names", "totals", "into", "latent", "same_spans", "reads_proved"),
     )
 )

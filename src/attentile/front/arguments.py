@@ -112,6 +112,15 @@ def _tensor_list(name: str, tensors: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return list(tensors)
 
 
+def values(k: Tensor, v: Any) -> tuple[Tensor, bool]:
+    """The values that `v` stands for, and whether the keys' gradient is the only place that theirs can go to."""
+    if isinstance(v, Tensor) or not (is_integer(v) and isinstance(k, Tensor) and k.dim() > 0):
+        return v, v is k
+    if not 0 < v <= k.shape[-1]:
+        raise ValueError(f"v must be a tensor, or a number of k's first columns from 1 to {k.shape[-1]}; got {v}")
+    return k[..., :v], True
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
 

@@ -16,16 +16,18 @@ if TYPE_CHECKING:
 
 
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Any) -> Tensor: ...
+def attention(
+    q: Tensor, k: Tensor, v: Tensor | int, *, return_lse: Literal[False] = False, **keywords: Any
+) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Any
+    q: Tensor, k: Tensor, v: Tensor | int, *, return_lse: Literal[True], **keywords: Any
 ) -> tuple[Tensor, Tensor]: ...
 @functools.partial(shortcut, growing=1)  # type: ignore[misc]
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | int,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -54,7 +56,7 @@ def attention(
     Args:
         q: `(B, Lq, H, D)`, float16, bfloat16, float32, float64 or float8_e4m3fn, with any strides.
         k: `(B, Lk, Hk, D)`. Head `h` reads key head `h // (H // Hk)`.
-        v: `(B, Lk, Hk, Dv)`.
+        v: `(B, Lk, Hk, Dv)`; or the int `Dv`, if the values are the keys' first columns, as in latent attention.
         causal: keep key `j` only if `j <= p`.
         window: `(left, right)`; keep `j` only if `p - left <= j <= p + right`. None or negative leaves a side open.
         scale: multiplies `q . k`; `D ** -0.5` by default. May be zero or negative.
@@ -82,7 +84,9 @@ def attention(
         ValueError, TypeError: a wrong shape, type, device or option, or a call that no back end, or not the named one,
             can run.
     """
-    problem = batches.dense(q, k, v, causal, window, scale, deterministic, True)
+    values, tied = arguments.values(k, v)
+    problem = batches.dense(q, k, values, causal, window, scale, deterministic, True)
+    problem.tied = tied
     arguments.check_flag("return_lse", return_lse)
     options.apply_precision(problem, q.dtype, precision, (q_scale, k_scale, v_scale))
     options.apply(
@@ -96,7 +100,7 @@ def attention(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | int,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None = None,
     *,
@@ -107,7 +111,7 @@ def attention_varlen(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | int,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None = None,
     *,
@@ -118,7 +122,7 @@ def attention_varlen(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | int,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None = None,
     *,
@@ -147,7 +151,7 @@ def attention_varlen(
     Args:
         q: `(Tq, H, D)`. Rows past `cu_seqlens_q[-1]` get zero output and zero gradient.
         k: `(Tk, Hk, D)`.
-        v: `(Tk, Hk, Dv)`.
+        v: `(Tk, Hk, Dv)`, or the int `Dv`.
         cu_seqlens_q: `(B + 1,)`, int32 or int64, rising from 0: sequence `b` has rows `[b]` to `[b + 1]`. Bad values
             raise ValueError. On a GPU their rows are NaN, and it is the next call that raises.
         cu_seqlens_k: the same for keys; `cu_seqlens_q` by default.
@@ -156,7 +160,9 @@ def attention_varlen(
     Returns:
         The output, `(Tq, H, Dv)`, or `(output, lse)` with the LSE `(H, Tq)`.
     """
-    problem = batches.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, scale, deterministic, True)
+    values, tied = arguments.values(k, v)
+    problem = batches.packed(q, k, values, cu_seqlens_q, cu_seqlens_k, causal, window, scale, deterministic, True)
+    problem.tied = tied
     arguments.check_hint("max_seqlen_q", max_seqlen_q)
     arguments.check_hint("max_seqlen_k", max_seqlen_k)
     arguments.check_flag("return_lse", return_lse)
@@ -270,7 +276,7 @@ _OPTIONS = frozenset(inspect.signature(attention).parameters)
 def which_backend(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | int,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -282,7 +288,9 @@ def which_backend(
     **keywords: Any,
 ) -> str:
     """The name of the back end that `attention` would use for these arguments. Raises what `attention` would."""
-    problem = batches.dense(q, k, v, causal, window, scale, deterministic, True)
+    values, tied = arguments.values(k, v)
+    problem = batches.dense(q, k, values, causal, window, scale, deterministic, True)
+    problem.tied = tied
     arguments.check_flag("return_lse", return_lse)
     for name in keywords:
         if name not in _OPTIONS:

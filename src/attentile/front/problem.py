@@ -54,7 +54,7 @@ class Problem(Description[Tensor]):
             None if keys is WHOLE else _layouts(keys),
             variant and (variant._replace(tensors=_layouts(variant.tensors)), repr(variant.floats)),  # 0.0 == -0.0
             self.totals and _layouts(self.totals),
-            gathered and k.data_ptr() == v.data_ptr() and k.stride() == v.stride(),
+            gathered and (self.tied or (k.data_ptr() == v.data_ptr() and k.stride() == v.stride())),
             all(map(operator.is_, queries, keys)) and self.q.shape[1] == self.key_rows,
         )
 

@@ -67,8 +67,7 @@ class Known:
 
 
 _Entry = Known | Literal[False] | None  # False for a signature that must go the whole way
-_Kept = tuple[_Entry, Sequence[int] | None]  # with the sizes for a plan of another length
-_known: dict[Hashable, _Kept] = {}
+_known: dict[Hashable, tuple[_Entry, Sequence[int] | None]] = {}  # with the sizes for a plan of another length
 _NEW = None, None
 
 
@@ -98,12 +97,14 @@ def shortcut(function: _Function, *, growing: int = 0) -> _Function:
             return function(*args, **kwargs)
         loose = known is None and growing and not trains and len(args) > 2 and _without_length(layouts, growing)
         if loose and (known := _known.get((loose, rest), _NEW)[0]):
-            known, sizes = _at_length(known, (layouts, rest), args[1], args[2], growing)
+            sizes = _at_length(known, (layouts, rest), layouts[1], layouts[2], growing)
+            known = known if sizes else None
         if known and known.serves(tensors):
             arrays = {}
             if known.extents:
                 arrays["into"] = out = kwargs["out"]
-                if outputs.meets(out.data_ptr(), out.nbytes, pointers, known.extents):
+                extents = _extents(tensors, out) if sizes else known.extents
+                if outputs.meets(out.data_ptr(), out.nbytes, pointers, extents):
                     return function(*args, **kwargs)  # which raises
                 private.mark_changed((out,))
             results = known.node(known, pointers, *tensors) if known.node else known.run(arrays, pointers, sizes)
@@ -111,7 +112,7 @@ def shortcut(function: _Function, *, growing: int = 0) -> _Function:
         returned, seen = _watch(function, args, kwargs)
         known = _learn(seen[0], returned, tensors, trains) if len(seen) == 1 else None
         if known and (out := kwargs.get("out")) is not None:
-            known.extents = [0 if x is out else outputs.extent(x) for x in tensors]
+            known.extents = _extents(tensors, out)
         _keep((layouts, rest), known or False, None)
         if loose and known and known.runner.plan.stretch:
             _keep((loose, rest), known, None)
@@ -156,43 +157,42 @@ def _read(values: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Tensor], list[
     return tuple(layouts), tensors, pointers
 
 
+def _extents(tensors: list[Tensor], out: Tensor) -> list[int]:
+    return [0 if x is out else outputs.extent(x) for x in tensors]
+
+
 def _autocast_state() -> Hashable:
     return tuple([torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cuda", "cpu")])
 
 
 def _without_length(layouts: tuple[Any, ...], dim: int) -> Hashable:
     """None unless k and v are tensors of four dims and of one length."""
-    q, k, v = layouts[:3]
-    if len(k) != 6 or len(v) != 6 or type(k[0]) is not torch.Size or type(v[0]) is not torch.Size:
+    k, v = layouts[1], layouts[2]
+    if len(k) != 6 or len(v) != 6 or type(of_k := k[0]) is not torch.Size or type(of_v := v[0]) is not torch.Size:
         return None
-    k_shape, v_shape = [*k[0]], [*v[0]]
-    if len(k_shape) != 4 or len(v_shape) != 4 or k_shape.pop(dim) != v_shape.pop(dim):
+    if len(of_k) != 4 or len(of_v) != 4 or of_k[dim] != of_v[dim]:
         return None
-    return q, *k_shape, k[2:], *v_shape, v[2:], layouts[3:]
+    return layouts[0], of_k[0], of_k[3 - dim], of_k[3], k[2:], of_v[0], of_v[3 - dim], of_v[3], v[2:], layouts[3:]
 
 
-def _at_length(known: Known, signature: Hashable, k: Tensor, v: Tensor, dim: int) -> _Kept:
-    """A length that comes twice will come for a model's other layers too. So it is kept, in place of the last."""
-    found, length = _stretched(known, k, v, dim), k.shape[dim]
-    if length == known.length:
-        _known.pop(known.kept, None)
-        _keep(signature, *found)
-        known.kept = signature
-    known.length = length
-    return found
+def _at_length(
+    known: Known, signature: Hashable, k: tuple[Any, ...], v: tuple[Any, ...], dim: int
+) -> Sequence[int] | None:
+    """The sizes with which its plan serves keys and values of these layouts, if it does.
 
-
-def _stretched(known: Known, k: Tensor, v: Tensor, dim: int) -> tuple[Known | None, Sequence[int] | None]:
-    """The same for these keys and values, if its plan serves them, and the sizes that it then takes."""
-    assert known.runner.plan.stretch is not None
-    of_k, of_v = k.stride(), v.stride()
+    A length that comes twice will come for a model's other layers too. So it is kept, in place of the last.
+    """
+    stretch, length, of_k, of_v = known.runner.plan.stretch, k[0][dim], k[1], v[1]
+    assert stretch is not None
     if dim == 2:
         of_k, of_v = (of_k[0], of_k[2], of_k[1], of_k[3]), (of_v[0], of_v[2], of_v[1], of_v[3])
-    sizes = known.runner.plan.stretch.sizes(k.shape[dim], of_k, of_v)
-    if known.extents:
-        extents = known.extents[0], outputs.extent(k), outputs.extent(v), *known.extents[3:]
-        known = dataclasses.replace(known, extents=extents)
-    return known if sizes else None, sizes
+    sizes = stretch.sizes(length, of_k, of_v)
+    if length == known.length and sizes:
+        _known.pop(known.kept, None)
+        _keep(signature, known, sizes)
+        known.kept = signature
+    known.length = length
+    return sizes
 
 
 def _watch(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[dispatch.Seen]]:

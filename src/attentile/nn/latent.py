@@ -127,7 +127,7 @@ class LatentAttention(torch.nn.Module):
         options = {"causal": causal, **self._options(), **checks.masking(mask, None, key_mask)}
         if isinstance(mask, Selection) and mask.indices.shape[-3] == mask.query_block == 1 and self._absorbs():
             keys = torch.cat([latent[:, :, None], k_turned], -1)
-            return self._absorbed(x, positions, lambda q: attention(q, keys, keys[..., : self.kv_rank], **options))
+            return self._absorbed(x, positions, lambda q: attention(q, keys, self.kv_rank, **options))
         k, v = self.kv_b_proj(latent).unflatten(-1, (self.heads, -1)).split([self.head_dim, self.value_dim], -1)
         k = torch.cat([k, k_turned.expand(-1, -1, self.heads, -1)], -1)
         out = attention(torch.cat(self._queries(x, positions), -1), k, v, **options)

@@ -89,7 +89,7 @@ class Buffers:
             slot_mapping=self.slots,
             causal=causal,
         )
-        builder = attention.Backend.get_builder_cls()(None, ["layer"], None, self.q.device)
+        builder = attention.Backend.get_builder_cls()(None, ["layer"], VllmConfig(), self.q.device)
         return builder.build_for_cudagraph_capture(common)
 
     def step(self, impl, most_queries, causal=True):
@@ -116,6 +116,14 @@ class Buffers:
 def layer(target, dim=64, **settings):
     with torch.device(target.device):
         return attention.Backend.get_impl_cls()(HEADS, dim, dim**-0.5, 2, **settings)
+
+
+@on(*TUNED)
+def test_a_large_batch_looks_for_shared_prefixes(target):
+    assert not Buffers(target, 6, 6).metadata(1).shared_prefixes
+    buffers = Buffers(target, 32, 32)
+    assert buffers.metadata(1).shared_prefixes
+    buffers.serves(buffers.step(layer(target), 1), DECODES, causal=True)
 
 
 @on(*TUNED)

@@ -23,6 +23,9 @@ from attentile.front.functional import attention_paged, attention_varlen
 from attentile.front.storing import store_paged
 
 _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+# vLLM does not say whether requests share pages, and a graph could not ask. From this many on, the few microseconds
+# that the kernels take to look are lost in the step, and a common prompt is read once in place of that many times.
+_SHARING_REQUESTS = 32
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Metadata:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool | Tensor  # a tensor has a flag for each request
+    shared_prefixes: bool
 
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -44,11 +48,13 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)  # vLLM declares it abstract
+        self._caches_prefixes = bool(vllm_config.cache_config.enable_prefix_caching)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         step = common_attn_metadata
         layout = step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping
-        return Metadata(step.num_actual_tokens, step.max_query_len, *layout, step.causal)
+        shares = self._caches_prefixes and step.num_reqs >= _SHARING_REQUESTS
+        return Metadata(step.num_actual_tokens, step.max_query_len, *layout, step.causal, shares)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """Its tensors are the ones that the drafter advances, so nothing is left to do."""
@@ -126,6 +132,7 @@ class Impl(AttentionImpl):  # type: ignore[misc]
             return output
         k_pages, v_pages = self._split(kv_cache)
         options = self._options | scales(k_pages, layer._k_scale, layer._v_scale)
+        options["shared_prefixes"] = step.shared_prefixes
         if isinstance(flags := step.causal, Tensor):
             options["mask"] = lambda b, h, i, j: (flags[b] == 0) | (j <= i)
         else:

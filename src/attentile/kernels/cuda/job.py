@@ -155,6 +155,11 @@ def folded(call: Call) -> float:
     return call.scale / unit(call)
 
 
+def exponent_terms(call: Call) -> dict[str, float]:
+    """For a backward that makes a weight's exponent as (product * folded - top) * exponent_scale, less the log-sum."""
+    return {"scale": call.scale, "folded": folded(call), "exponent_scale": unit(call) * math.log2(math.e)}
+
+
 def too_large(call: Call) -> str | None:
     """Why rows cannot be counted in 32 bits, or None."""
     (entries, rows, heads, _), (key_entries, _, kv_heads, _), key_rows = call.q.shape, call.k.shape, call.key_rows

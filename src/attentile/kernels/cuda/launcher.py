@@ -61,14 +61,19 @@ class Launcher:
         self.counters = _module(counting[0], architecture, context).counters if counting else None
 
     def __call__(self, addresses: Mapping[str, int], stream: int, sizes: Sequence[int] | None = None) -> None:
-        bound = self.bind(addresses, sizes) if sizes else _bound(self, self._addresses_of(addresses))
-        for launch, blocks, pointer, _ in bound:
-            launch(blocks, stream, pointer)
-
-    def bind(self, addresses: Mapping[str, int], sizes: Sequence[int] | None = None) -> list[_Bound]:
-        bound: list[_Bound] = []
+        if sizes is None:
+            for launch, blocks, pointer, _ in _bound(self, self._addresses_of(addresses)):
+                launch(blocks, stream, pointer)
+            return
         for template, launches in self._runs:
             words = template.fill(addresses, sizes)
+            for launch, blocks in launches:
+                launch(blocks, stream, words[-1] + 8 * len(words) - 8)
+
+    def bind(self, addresses: Mapping[str, int]) -> list[_Bound]:
+        bound: list[_Bound] = []
+        for template, launches in self._runs:
+            words = template.fill(addresses)
             bound += [(launch, blocks, words[-1] + 8 * len(words) - 8, words) for launch, blocks in launches]
         return bound
 

@@ -10,7 +10,6 @@ from attentile.variants import Hooks
 
 MAX_ROWS = 1 << 29  # of a batch entry: sums of rows and band offsets then fit 32 bits
 HELPER_THREADS = 256  # to a block of the small kernels around the main ones
-MAP_THREADS = 512
 STREAM_SLOTS = 256  # streams that have tile counters inside a kernel's module
 INCLUDE = Path(__file__).with_name("include")
 
@@ -46,10 +45,15 @@ class Spec:
         """To a block."""
         return self.bn
 
+    @property
+    def map_threads(self) -> int:
+        """To a tile of the map. A Selection decides its blocks at once, so more would only wait."""
+        return 128 if self.hooks and self.hooks.selected else 512
+
     def constants(self) -> dict[str, int]:
         names = [x.name for x in dataclasses.fields(self) if x.name not in ("hooks", "streamed")]
         own = {name: getattr(self, name) for name in (*names, "keys_outer", "outer_rows", "inner_rows")}
-        threads = {"helper_threads": HELPER_THREADS, "map_threads": MAP_THREADS}
+        threads = {"helper_threads": HELPER_THREADS, "map_threads": self.map_threads}
         return own | threads | {"max_position": MAX_POSITION, "stream_slots": STREAM_SLOTS}
 
     def headers(self) -> dict[str, str]:

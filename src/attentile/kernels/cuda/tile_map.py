@@ -3,7 +3,7 @@
 from attentile.core.plan import Arguments
 from attentile.kernels.cuda import hooks, selection
 from attentile.kernels.cuda.job import Grid, Job, Value, ceil_div
-from attentile.kernels.cuda.spec import HELPER_THREADS, MAP_THREADS, Spec
+from attentile.kernels.cuda.spec import HELPER_THREADS, Spec
 from attentile.variants import graph
 
 
@@ -36,4 +36,6 @@ class TileMap:
         if self.value is not None:
             records = self._heads * (self._outer + self._inner)  # a warp to each
             self._job.launch(self._spec, "map_ranges", arguments, Grid(ceil_div(32 * records, HELPER_THREADS)))
-            self._job.launch(self._spec, "map_tiles", arguments, Grid(self._heads * self._outer, MAP_THREADS))
+            self._job.launch(
+                self._spec, "map_tiles", arguments, Grid(self._heads * self._outer, self._spec.map_threads)
+            )

@@ -49,10 +49,10 @@ def plan(call: Call, gpu: Gpu) -> Plan:
     """Of a forward or, if the call has `d_out`, a backward. That of precision="fp8" starts with `plan_rounding`."""
     job = Job(call, gpu)
     totals = [x and Operand(f"totals.{place}", x) for place, x in enumerate(call.totals)] if _reaches(job) else []
+    if call.selection is not None and not selection.fills_tiles(call):
+        return tokens.plan(job) if call.d_out is None else tokens.plan_backward(job)
     if call.d_out is not None:
         return wide_backward.plan(job) if specs.is_wide(job.d, job.dv) else backward.plan(job, totals)
-    if call.selection is not None and not selection.fills_tiles(call):
-        return tokens.plan(job)
     few = _few(job)
     if few or job.fp8:
         totals = []
@@ -91,10 +91,11 @@ def _declines_selection(call: Call, lists: Array) -> str | None:
         )
     if (lists.shape[1], call.query_block, call.key_block) != (1, 1, 1):
         return "it takes a Selection only of single keys, with one list for each query and all heads"
-    if call.variant is not None or call.dropout_p or call.stats is not None:
-        return "it takes a Selection only without functions, dropout and gradients, at these head dims"
-    if not readable_in_place(call.k):
-        return "it takes a Selection only of keys whose rows are contiguous, evenly spaced multiples of 16 bytes"
+    if call.variant is not None or call.dropout_p:
+        return "it takes a Selection only without functions and dropout, at these head dims"
+    # A backward must take the same back end as its forward, wherever the saved tensors then lie.
+    if call.stats is not None and not call.tied:
+        return "it takes a Selection only without gradients at these head dims, unless v is given as its width"
     return None
 
 

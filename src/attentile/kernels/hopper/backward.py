@@ -1,5 +1,6 @@
 """Plans the backward: a kernel that prepares, the main one, and those that finish gradients where that is needed."""
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -116,7 +117,7 @@ def _choose(job: Job, streamed: int | None, adds: bool) -> BackwardSpec:
     if call.selection is not None and (call.query_block % spec.bm or call.key_block % spec.bn):
         return specs.with_small_tiles(spec)
     if job.hooks and job.hooks.mask:
-        return spec
+        return dataclasses.replace(spec, mapped=not job.needs_no_map())
     queries, keys = mean_lengths(call)
     seen = call.band.middle_keys(queries, keys)
     if not call.deterministic:

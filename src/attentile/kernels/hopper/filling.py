@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from attentile.kernels.cuda import cuts
 from attentile.kernels.cuda.job import ceil_div, mean_lengths
+from attentile.kernels.hopper import specs
 from attentile.kernels.hopper.job import Job
 from attentile.kernels.hopper.specs import ForwardSpec
 
@@ -35,12 +36,19 @@ def choose(job: Job, usual: ForwardSpec, short: ForwardSpec) -> Filling:
     if usual.merges:
         return plain
     spec = for_few_tiles(job, short)
-    room = min(most_cuts(job, spec), ceil_div(4 * job.multiprocessors, cost(job, spec, 1).tiles))
-    best = min((cost(job, spec, count) for count in range(1, room + 1)), key=lambda x: x.steps)
+    best = _best_cuts(job, spec)
     if call.page_table is not None:  # a paged sequence must get the same tiles in any batch
         return best
+    if best.cuts > 1 and spec.d in (96, 128) and call.dense and spec.hooks is None and not spec.dropout:
+        taller = _best_cuts(job, specs.with_three_groups(spec))
+        best = taller if _LEAST_GAIN * taller.steps < best.steps else best
     best = min(best, cost(job, small_tiles(short), 1), key=lambda x: x.steps)
     return best if _LEAST_GAIN * best.steps < plain.steps else plain
+
+
+def _best_cuts(job: Job, spec: ForwardSpec) -> Filling:
+    room = min(most_cuts(job, spec), ceil_div(4 * job.multiprocessors, cost(job, spec, 1).tiles))
+    return min((cost(job, spec, count) for count in range(1, room + 1)), key=lambda x: x.steps)
 
 
 def small_tiles(short: ForwardSpec) -> ForwardSpec:

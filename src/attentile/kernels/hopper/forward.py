@@ -1,5 +1,6 @@
 """Plans the forward kernel, and the one that merges the keys that it divided."""
 
+import dataclasses
 import math
 
 from attentile.core.layout import WHOLE
@@ -13,11 +14,11 @@ from attentile.kernels.hopper.filling import Filling
 from attentile.kernels.hopper.job import Job
 
 
-def add(job: Job, results: Value, few: int, merges: bool = False, in_turn: bool = False) -> None:
+def add(job: Job, results: Value, few: int, merges: bool = False, any_work: Address | None = None) -> None:
     """Fills in the results of the sequences with more than `few` queries. With `merges`, it joins those that are there.
 
-    Unless `few` leaves that to the decode kernels, it also checks the index arrays. With `in_turn`, thread blocks take
-    tiles in a fixed order, which spares a captured graph the kernel that clears their counter.
+    Unless `few` leaves that to the decode kernels, it also checks the index arrays. `any_work` is a flag for a pass that
+    often has none. Its thread blocks take tiles in a fixed order, which spares a graph the clearing of their counter.
     """
     call, k, v = job.call, job.k, job.v
     entries, rows, heads, _ = call.q.shape
@@ -37,7 +38,7 @@ def add(job: Job, results: Value, few: int, merges: bool = False, in_turn: bool 
     work = row_tiles * heads // spec.fan * spec.slices * most  # at most
     resident, shared_bytes = job.residency(spec)
     order = {"heads": heads // spec.fan, "section": section, "tail": 2 * job.multiprocessors, "few": few}
-    cutting, tiles = _cutting(job, fill) if most > 1 else None, TileMap(job, spec)
+    cutting, tiles = _cutting(job, fill, any_work) if most > 1 else None, TileMap(job, spec)
     arguments = job.pack(
         spec,
         {
@@ -46,7 +47,7 @@ def add(job: Job, results: Value, few: int, merges: bool = False, in_turn: bool 
             "k": job.source(k, call.keys, piece),
             "v": job.source(v, WHOLE, spec.dv) if job.fp8 else job.source(v, call.keys, piece),
             "bias": bias and job.source(bias, call.queries, spec.outer_rows),
-            "plan": {"counters": Address("counters") if work > resident and not in_turn else None, **order},
+            "plan": {"counters": Address("counters") if work > resident and not any_work else None, **order},
             **{"cutting": cutting, "cuts": cuts.value(job, most), "results": results},
             **{"sinks": address("sinks", call.sinks), "scale": scale, "map": tiles.value},
             **{"piece": piece, "table": job.page_table(), **scales},
@@ -66,21 +67,27 @@ def _choose(job: Job, streamed: int | None, merges: bool) -> Filling:
     call, (queries, keys) = job.call, mean_lengths(job.call)
     traits = job.hooks, streamed, call.dropout_p != 0, call.page_table is not None, merges
     short, long = (specs.forward_spec(job.bf16, job.d, job.dv, x, *traits) for x in (False, True))
+    if job.needs_no_map():
+        short = dataclasses.replace(short, mapped=False)
     if call.selection is not None:  # a cut could end in a block that nobody chose, and would read it
         return filling.cost(job, specs.for_selection(short, call.query_block, call.key_block), 1)
     if specs.is_long(queries, call.indexed):
+        if long.groups == 4 and call.dense and not merges:
+            three = specs.with_three_groups(short, keys <= 160 and call.band.upper >= queries)
+            long = min(long, three, key=lambda x: filling.cost(job, x, 1).steps)
         return filling.choose(job, long, short)
     pairs = long.groups == 4 and call.dense and keys <= 128 and not merges
     return filling.choose(job, specs.paired(short) if pairs else short, short)
 
 
-def _cutting(job: Job, fill: Filling) -> Value:
+def _cutting(job: Job, fill: Filling, any_work: Address | None) -> Value:
     call, spec, pieces = job.call, fill.spec, fill.tiles * fill.cuts
     if call.page_table is not None:  # whose table may be far wider than its sequences are long
         pieces = max(pieces if fill.cuts > 1 else min(pieces, 2 * job.multiprocessors), job.multiprocessors)
     heads, queries = call.q.shape[2], call.queries.slots(call.q.shape[1], call.batch, 1)
     return {
         "counts": job.buffer("counts", "int32", call.batch).address(),
+        "any": any_work,
         "quota": pieces / (heads // spec.fan * spec.slices),
         **{"reach": filling.reach(job, spec), "least": filling.least_blocks(spec)},
         "warps": min(ceil_div(32 * job.multiprocessors, queries), heads * ceil_div(job.dv, 128)),  # to fill the card

@@ -32,6 +32,13 @@ class Job(job.Job):
             return self.multiprocessors, SHARED_BYTES
         return self.multiprocessors * spec.blocks, spec.shared_bytes
 
+    def needs_no_map(self) -> bool:
+        """Whether a mask covers one tile at most, where two more launches could skip nothing."""
+        call, masked = self.call, self.hooks is not None and self.hooks.mask is not None
+        return (
+            masked and call.selection is None and call.page_table is None and max(call.q.shape[1], call.key_rows) <= 128
+        )
+
     def source(self, x: Operand, spans: Spans, box_rows: int, box_heads: int = 1) -> Value:
         """For TMA, which copies `box_rows` rows of each of `box_heads` heads at a time."""
         if not byte_strides(x.array) or not (spans.whole or ragged(x.array)):

@@ -27,7 +27,7 @@ def add(job: Job, few: int) -> Value:
     call, q = job.call, _queries_in_a_row(job)
     if q is None or not _can_share(job):
         return None
-    names = "common", "offsets", "query_lengths", "key_lengths", "skipped"
+    names = "common", "offsets", "query_lengths", "key_lengths", "skipped", "any"
     arrays = {x: job.buffer(f"prefix {x}", "int32", call.batch + (x in names[:2])) for x in names}
     spec = specs.PREFIXES
     given = {"layout": job.common()["layout"], "table": job.page_table(), "few": few}
@@ -43,7 +43,7 @@ def add(job: Job, few: int) -> Value:
     out = job.buffer("prefix out", "float32", *groups.call.out_shape)
     stats = job.buffer("prefix stats", "float32", *groups.call.lse_shape, 2)
     results = {"out": target(out), "lse": None, "stats": stats.address()}
-    forward.add(groups, results, 0, in_turn=True)
+    forward.add(groups, results, 0, any_work=arrays["any"].address())
     indices = {"queries.offsets": "offsets", "queries.lengths": "query_lengths", "keys.lengths": "key_lengths"}
     job.include(groups, {old: f"prefix {new}" for old, new in (indices | {x: x for x in groups.before}).items()})
     return {"skipped": arrays["skipped"].address(), "results": results}

@@ -78,6 +78,12 @@ class ForwardSpec(Spec):
     def outer_rows(self) -> int:
         return 64 // self.fan * self.groups
 
+    def constants(self) -> dict[str, int]:
+        """The output leaves through shared memory, unless a dense bias, a wide head or more stages take the room."""
+        stages = self.q_stages * 64 * self.groups * self.d + self.stages * self.bn * (self.d + self.dv)
+        room = self.fp8 or 2 * (stages + 4096 * self.groups) < self.shared_bytes
+        return super().constants() | {"stage_out": room and self.streamed is None and not self.merges and self.d <= 256}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8Spec(ForwardSpec):
@@ -157,6 +163,15 @@ class WideKeysSpec(WideBackwardSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenBackwardSpec(Spec):
+    kernel = "token_backward"
+
+    @property
+    def widths(self) -> set[int]:
+        return {64, 256}
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecodeSpec(Spec):
     latent: bool = False
     fp8: bool = False
@@ -216,6 +231,8 @@ def forward_spec(
             return spec(bn=64, groups=4, stages=6, q_stages=2, producer_registers=32, consumer_registers=112)
         case 64, _:
             return spec(bn=128, stages=3, q_stages=2)
+        case 96 | 128, _ if paged:  # scattered pages take longer to arrive
+            return spec(bn=128, stages=3)
         case 96 | 128, _:
             return spec(bn=128, q_stages=2 if streamed is None else 1)
         case 192, 128:
@@ -233,6 +250,18 @@ def paired(spec: ForwardSpec) -> ForwardSpec:
     cores idle, so two thread blocks share a multiprocessor. Short blocks of keys let their registers fit."""
     registers: dict[str, Any] = {"producer_registers": 32, "consumer_registers": 104}
     return dataclasses.replace(spec, blocks=2, bn=32, stages=4, take_turns=False, arrays=False, **registers)
+
+
+def with_three_groups(spec: ForwardSpec, narrow: bool = False) -> ForwardSpec:
+    """Tiles of 192 rows, for plain, dense calls up to dim 128 whose queries would leave the usual ones partly empty.
+
+    Up to dim 64, two blocks hold 192 keys, or 160 if they are `narrow`.
+    """
+    spec = dataclasses.replace(spec, groups=3, stages=4, producer_registers=32, consumer_registers=160)
+    spec = dataclasses.replace(spec, arrays=False)
+    if spec.d > 64:
+        return dataclasses.replace(spec, bn=64, q_stages=1)
+    return dataclasses.replace(spec, bn=80 if narrow else 96)
 
 
 def for_selection(spec: ForwardSpec, query_block: int, key_block: int) -> ForwardSpec:
@@ -301,6 +330,10 @@ def wide_backward_specs(
     """Of dQ, and of dK and dV."""
     traits: dict[str, Any] = {"bf16": bf16, "d": MAX_HEAD_DIM, "dv": MAX_HEAD_DIM, "hooks": hooks, "dropout": dropout}
     return WideBackwardSpec(**traits, bn=32), WideKeysSpec(**traits, bn=32)
+
+
+def token_backward_spec(bf16: bool) -> TokenBackwardSpec:
+    return TokenBackwardSpec(bf16=bf16, d=LATENT_DIMS[0], dv=LATENT_DIMS[1], bn=64)
 
 
 def decode_spec(

@@ -1,10 +1,8 @@
 """Plans the backward of head dims over 256: a kernel that prepares, one for dQ, and one for dK and dV."""
 
-import math
-
 from attentile.core.plan import Arguments, Plan
 from attentile.kernels.cuda import gradients
-from attentile.kernels.cuda.job import Grid, ceil_div, folded, mean_lengths, target, unit
+from attentile.kernels.cuda.job import Grid, ceil_div, exponent_terms, mean_lengths, target
 from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
 from attentile.kernels.hopper import specs
@@ -38,7 +36,7 @@ def plan(job: Job) -> Plan:
                 **{"plan": {"counters": counters, **order}, "dq": target(d_q), **key_targets, "fan": fan, "cuts": cuts},
                 **{"out_rows": job.strided(given.out), "d_out_rows": job.strided(given.d_out), **given.by_row},
                 **{"delta": delta, "query_rows": query_rows, "map": tiles.value},
-                **{"scale": call.scale, "folded": folded(call), "exponent_scale": unit(call) * math.log2(math.e)},
+                **exponent_terms(call),
             },
         )
         tiles.build(arguments)

@@ -18,6 +18,7 @@ __all__ = ["CAPABILITIES", "SUPPORTS", "Card", "declines", "leads", "plan", "sta
 SUPPORTS = BASICS | SELECTION | {"quantum"}
 # By the widest head, up to how many keys the short forward beats Hopper's own, whose tiles are 128 by 128.
 _HOPPER_LEAD = {128: 160, 64: 224, 32: 256}
+_HOPPER_TILES = (110, 128, 48), (140, 160, 32), (161, 192, 32)  # see `_fills_one_tile`
 
 
 def declines(call: Call, card: Card) -> str | None:
@@ -53,22 +54,26 @@ def leads(call: Call, card: Card) -> bool:
         if call.d_out is not None:
             return tiles.backward(Job(call, card, False)).sums
         width, plain = max(call.q.shape[3], call.v.shape[3]), call.variant is None and not call.dropout_p
-        if 48 < width <= 64 and _fills_one_tile(queries, keys, call.band):
+        if width <= 64 and width > _fills_one_tile(queries, keys, call.band)[1]:
             return False
         return plain and any(width <= widest and keys <= most for widest, most in _HOPPER_LEAD.items())
     # Triton's statistics have another unit for other scales, and the parts of a ring must agree.
     return keys <= tiles.SHORT_BACKWARD_KEYS and 1e-30 < call.scale < 1e30
 
 
-def _fills_one_tile(queries: int, keys: int, band: Band) -> bool:
-    """Hopper's tile then wastes nothing, and at dim 64 it is the faster."""
-    return band.lower == OPEN.lower and band.upper == OPEN.upper and 120 <= queries <= 128 and 120 <= keys <= 128
+def _fills_one_tile(queries: int, keys: int, band: Band) -> tuple[int, int]:
+    """The rows of the tile of Hopper's that a sequence nearly fills, and over what width that tile is then the faster,
+    up to 64."""
+    for least, rows, width in _HOPPER_TILES if band == OPEN else ():
+        if least <= queries <= rows and least <= keys <= rows:
+            return rows, width
+    return 0, 64
 
 
 def stand_in(queries: int, keys: int, band: Band, plain: bool) -> int:
     """One of a few lengths, at which `leads` says of a plain forward what it says of this one."""
-    if plain and _fills_one_tile(queries, keys, band):
-        return 128
+    if plain and (rows := _fills_one_tile(queries, keys, band)[0]):
+        return rows
     limits = (tiles.SHORT_BACKWARD_KEYS, *(_HOPPER_LEAD.values() if plain else ()))
     for limit in limits if is_short(queries, keys) else ():
         if keys <= limit:

@@ -1,10 +1,8 @@
 """Plans the backward: one kernel where each sequence's keys are one tile, and otherwise one before it and one after."""
 
-import math
-
 from attentile.core.plan import Plan
 from attentile.kernels.cuda import gradients
-from attentile.kernels.cuda.job import Grid, ceil_div, folded, mean_lengths, target, unit
+from attentile.kernels.cuda.job import Grid, ceil_div, exponent_terms, mean_lengths, target
 from attentile.kernels.cuda.spec import HELPER_THREADS
 from attentile.kernels.cuda.tile_map import TileMap
 from attentile.kernels.warp import tiles
@@ -51,7 +49,7 @@ def plan(job: Job) -> Plan:
             **{"tiles": order, "warp_tiles": helpers, "dq": target(d_q), **of_keys},
             **{"fan": fan, "cuts": cuts, "sharers": divisor(call.group // fan), "repeats": repeats},
             **{"dq_sum": {"data": dq_sum, "warp_tiles": warp_tiles, "copies": copies}, "terms": terms, **given.by_row},
-            **{"scale": call.scale, "folded": folded(call), "exponent_scale": unit(call) * math.log2(math.e)},
+            **exponent_terms(call),
             "map": tile_map.value,
         },
     )

@@ -1,12 +1,11 @@
 """Plans what is special to a Selection: tiles whose rows share a list, and the backward over them. See lists.cuh."""
 
-import math
 from typing import NamedTuple
 
 from attentile.core.call import Call
 from attentile.core.plan import Plan
 from attentile.kernels.cuda import gradients, selection
-from attentile.kernels.cuda.job import Grid, Value, ceil_div, folded, target, unit
+from attentile.kernels.cuda.job import Grid, Value, ceil_div, exponent_terms, target
 from attentile.kernels.warp.job import Job, divisor, numbering
 from attentile.kernels.warp.specs import ListedBackwardSpec
 from attentile.variants import graph
@@ -77,7 +76,7 @@ def plan_backward(job: Job) -> Plan:
             **{"tiles": order, "sharers": divisor(call.group // tiles.fan), "lists": lists(job, tiles)},
             **{"packing": {"fan": divisor(tiles.fan), "height": tiles.height}, **given.by_row},
             **{"dq": target(d_q), "dk": target(d_k), "dv": target(d_v)},
-            **{"scale": call.scale, "folded": folded(call), "exponent_scale": unit(call) * math.log2(math.e)},
+            **exponent_terms(call),
         },
     )
     job.launch(spec, spec.kernel, arguments, Grid(blocks, spec.threads, spec.shared_bytes))

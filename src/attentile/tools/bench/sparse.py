@@ -70,11 +70,16 @@ def _race(
     scores = workload.length * workload.key_length / (2 if workload.causal else 1)
     share = workload.length * count * columns / scores
     for which in settings.passes:
-        leaves = (x.detach().requires_grad_(which != "forward") for x in inputs[:3])
-        chosen, runners = attentile.which_backend(*leaves, mask=selection, backend=settings.backend), []
+        q, k, v = (x.detach().requires_grad_(which != "forward") for x in inputs[:3])
+        chosen, runners = (
+            attentile.which_backend(q, k, v.shape[3] if shape.latent else v, mask=selection, backend=settings.backend),
+            [],
+        )
         for name, mask in masks.items():
             given = {"causal": workload.causal, "mask": mask, "deterministic": settings.deterministic}
-            attend = functools.partial(attentile.attention, backend=settings.backend, **given)
+            attend = functools.partial(
+                _latent if shape.latent else attentile.attention, backend=settings.backend, **given
+            )
             contender = Contender(name, workload, attend, ours=True)
             check = functools.partial(_check, attend, workload, shape, None if mask is None else table, inputs, which)
             prepare = functools.partial(contender.prepare, which, inputs)
@@ -87,6 +92,11 @@ def _race(
         options.apply(problem, mask=selection)
         seconds = timing.fastest(_preparation(problem, chosen), device, settings.rounds + 1)
         yield Row(label, {"ms": seconds * 1e3}, "preparing and checking the lists, which the times above include")
+
+
+def _latent(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """The keys' gradient takes in that of the values. `v` lends its width, and must be in the graph all the same."""
+    return attentile.attention(q, k + 0 * v[:, :1, :, :1] if v.requires_grad else k, v.shape[3], **options)
 
 
 def _preparation(problem: Problem, backend: str) -> timing.Call:
@@ -130,9 +140,10 @@ def _check(
         kept = kept & table[:, None, rows // shape.query_block][..., keys // shape.key_block]
 
     def naive(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        values = k[..., : v.shape[3]] + 0 * v if shape.latent else v
         scores = torch.einsum("ihgd,jhd->hgij", torch.unflatten(q[0], 1, (shape.kv_heads, -1)), k[0])
         weights = (scores * workload.dim**-0.5).masked_fill(~kept, -torch.inf).softmax(3)
-        return torch.einsum("hgij,jhd->ihgd", weights, v[0]).flatten(1, 2)[None]
+        return torch.einsum("hgij,jhd->ihgd", weights, values[0]).flatten(1, 2)[None]
 
     def results(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
         leaves = [x.detach().requires_grad_(which != "forward") for x in tensors]

@@ -80,6 +80,17 @@ struct Side {
   }
 };
 
+// The sequence of a packed side that a slot belongs to, if any does. The warp tries 32 at once.
+DEV int find_sequence(const Side& side, int slot, int height, int batch) {
+  int first = 0;
+  NO_UNROLL for (int count = batch; count > 1;) {
+    const int step = ceil_div(count, 32), own = first + lane() * step;
+    const bool reached = lane() == 0 || (own < batch && side.first_slot(own, height) <= slot);
+    first += (31 - __clz(__ballot_sync(WARP, reached))) * step, count = step;
+  }
+  return first;
+}
+
 // Keys in pages. The keys' Side then counts the slots of a sequence's pages, and a page is an entry of K and V.
 struct PageTable {
   Index numbers;     // along a row

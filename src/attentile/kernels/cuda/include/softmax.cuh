@@ -76,6 +76,15 @@ class Softmax {
     exponentiate<ROWS>(s, scale, base);
   }
 
+  // The same, without the shuffles where no row's shift moves.
+  template <int C>
+  DEV void lazy_step(float (&s)[C], float scale) {
+    float base[2];
+    carry[0] = carry[1] = 1.f;
+    if (uniform(falls_behind(s, scale, base))) catch_up(s, scale, base);
+    exponentiate(s, scale, base);
+  }
+
   // Whether this thread's scores call for `catch_up`. If no thread's do, `base` is ready for `exponentiate`.
   template <int C>
   DEV bool falls_behind(const float (&s)[C], float scale, float (&base)[2]) const {

@@ -194,29 +194,39 @@ class Consumer : Warpgroup {
 
   // Other heads over 128: either of dK and dV fills the registers, so each has a kernel. That computes the scores
   // twice, but a tile of half the keys would move twice the bytes through L2, which is then the limit.
+  //
+  // As in the forward, a step issues its own scores and the last step's share of dV. The first one's share is of zeros.
   template <bool>
   DEV void dv_alone(const Tile& tile) {
     float dv[DV / 2] = {};
+    u32 weights[BM / 4] = {};
+    Pipe<STAGES> owed(shared.d_out_barriers, input.count);
+    const auto issue_dv = [&] {
+      owed.wait(), issue_add_ab(dv, weights, shared.inputs[owed.stage()].d_out), mma_commit();
+    };
     walk(tile, [&](const Step& step) {
       const int stage = input.stage();
       float s[BM / 2], no_dp[BM / 2] = {};
-      u32 weights[BM / 4];
       input.wait();
       const ByQuery lse(shared.lse[stage]);
       wait_turn();
       issue_abt(s, shared.k, key_offset(), shared.inputs[stage].q), mma_commit();
+      issue_dv();
       pass_turn();
       const bool huge = is_huge();
 
-      mma_wait<0>(), pin(s);
+      mma_wait<1>(), pin(s);
       k.release_if(step.last);
-      const auto pack_p = [&] { pack(weights, s); };
-      if (JOINT) step.mask(s), step.differentiate_jointly<false>(s, no_dp, shared, stage, huge, pack_p);
-      if (!JOINT) step.make_exponents(s, lse, huge), step.exponentiate(s), pack_p();
-      issue_add_ab(dv, weights, shared.inputs[stage].d_out), mma_commit();
-      mma_wait<0>(), pin(dv);
-      input.release();
+      if (JOINT) step.mask(s), step.differentiate_jointly<false>(s, no_dp, shared, stage, huge, [] {});
+      if (!JOINT) step.make_exponents(s, lse, huge), step.exponentiate(s);
+      const bool behind = owed.count != input.count;
+      __syncwarp(), input.release();
+
+      pin(s), mma_wait<0>(), pin(dv);
+      if (behind) owed.release();
+      pack(weights, s);
     });
+    if (uniform(tile.end) > 0) issue_dv(), mma_wait<0>(), pin(dv), owed.release();
     write(p.dv, dv, 1.f, tile);
   }
 
@@ -229,7 +239,7 @@ class Consumer : Warpgroup {
       auto& all_ds = next_ds();
       float s[BM / 2], dp[BM / 2];
       u32 ds[BM / 4];
-      Pipe<1> early(shared.d_out_barriers, input.count);
+      Pipe<STAGES> early(shared.d_out_barriers, input.count);
       early.wait();
       wait_turn();
       issue_abt(dp, shared.v[0], key_offset(), d_out), mma_commit();
@@ -260,13 +270,11 @@ class Consumer : Warpgroup {
   template <bool, int REST = D / 2 - 64>
   DEV void share_wide_dq(const Matrix<BN, BM>& all_ds, const Step& step) {
     float panel[32], rest[REST / 2];
-    const auto issue_rest = [&] { issue_atb<false>(rest, all_ds, 0, shared.k, 128 + REST * group), mma_commit(); };
     issue_atb<false>(panel, all_ds, 0, shared.k, 64 * group), mma_commit();
-    if (!WITH_DV) issue_rest();
     const Share share = outlet.open(step, 0, 64 * group), of_rest = share.from(128 + REST * group);
-    mma_wait<!WITH_DV>(), pin(panel);
+    mma_wait<0>(), pin(panel);
     outlet.gather(panel, share), outlet.deliver(panel, share, step);
-    if (WITH_DV) issue_rest();  // only now has it the registers
+    issue_atb<false>(rest, all_ds, 0, shared.k, of_rest.column), mma_commit();
     mma_wait<0>(), pin(rest);
     k.release_if(step.last);
     outlet.gather(rest, of_rest), outlet.deliver(rest, of_rest, step), outlet.close();

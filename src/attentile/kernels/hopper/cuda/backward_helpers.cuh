@@ -16,7 +16,7 @@ struct WarpTile {
     Tile tile;
     tile.sequence = p.layout.queries.sequence_of(number, 16, p.layout.batch), tile.row = 0;
     tile.describe(p.layout);
-    if (MASK_HOOK) tile.inner_index = p.map.inner_index(p.layout, tile.sequence, head);
+    if (TILE_MAP) tile.inner_index = p.map.inner_index(p.layout, tile.sequence, head);
     row = 16 * (number - p.layout.queries.first_slot(tile.sequence, 16)), span = tile.inner;
     used = 0 <= row && row < span.length;
     crowded = used && p.dq_sum.is_crowd(tiles_that_meet(p, tile, row / BM));

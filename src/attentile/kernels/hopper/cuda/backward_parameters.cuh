@@ -61,7 +61,7 @@ DEV Blocks tiles_in_band(const Tile& tile, int block) {
 
 // How many meet it.
 DEV int tiles_that_meet(const Parameters& p, const Tile& tile, int block) {
-  if (MASK_HOOK) return p.map.inner[tile.inner_index + block].tiles;
+  if (TILE_MAP) return p.map.inner[tile.inner_index + block].tiles;
   return tiles_in_band(tile, block).end - tiles_in_band(tile, block).first;
 }
 

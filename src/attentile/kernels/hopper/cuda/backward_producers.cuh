@@ -12,7 +12,7 @@ DEV void schedule_and_load_keys(const Parameters& p, Shared& shared) {
       return queue.publish();
     }
     if (lane() == 0) shared.first_warp_tiles[queue.stage()] = p.layout.queries.first_slot(tile.sequence, 16);
-    if (lane() == 0) tile.cut(MASK_HOOK ? 1 : p.cuts);
+    if (lane() == 0) tile.cut(TILE_MAP ? 1 : p.cuts);
     queue.publish();
     if (uniform(tile.end) == 0) continue;
     const int head = uniform((u32)(tile.head * p.fan) / p.layout.group);
@@ -37,7 +37,7 @@ DEV void describe_dq_task(const Parameters& p, const Shared& shared, const Tile&
   task.bytes = ceil_div(rows, 16) * p.dq_sum.warp_tile_vectors() * 16;
   if (CLEARED) return;
   task.count = tiles_that_meet(p, tile, block), task.rank = MIRRORED ? end - 1 - own : own - first;
-  if (!MASK_HOOK || !p.dq_sum.ordered) return;
+  if (!TILE_MAP || !p.dq_sum.ordered) return;
   const InnerRecord& record = p.map.inner[tile.inner_index + block];
   u32 rank = 0;
   NO_UNROLL for (int back = own - max(first, record.first_tile) - lane(); back > 0; back -= 32) {
@@ -67,18 +67,18 @@ DEV bool read_stats(const Parameters& p, u32 at, int rows, float (&lse)[BM / 32]
   return huge;
 }
 
-// A lone stage's d_out comes free long before its q, which then has little time to arrive, and so is brought into L2.
-DEV void load_d_out_early(const Parameters& p, Shared& shared, const Tile& tile, int start, int head, u32 count) {
-  Pipe<1> pipe(shared.d_out_barriers, count);
-  auto& to = shared.inputs[0].d_out;
+DEV void load_d_out_apart(const Parameters& p, Shared& shared, const Tile& tile, int start, int head, u32 count) {
+  Pipe<STAGES> pipe(shared.d_out_barriers, count);
+  auto& to = shared.inputs[pipe.stage()].d_out;
   pipe.wait_free();
   pipe.fill(to.BYTES, [&](u32 barrier) {
-    p.d_out.load(to, barrier, tile.inner, start, head), p.q.prefetch<D>(tile.inner, start, head);
+    p.d_out.load(to, barrier, tile.inner, start, head);
+    if (STAGES == 1) p.q.prefetch<D>(tile.inner, start, head);  // which will have little time to arrive
   });
 }
 
 DEV void stream_queries(const Parameters& p, Shared& shared) {
-  constexpr u32 BYTES = STAGES == 1 ? sizeof(Inputs::q) : sizeof(Inputs) + STREAMED * sizeof(shared.bias[0]);
+  constexpr u32 BYTES = APART ? sizeof(Inputs::q) : sizeof(Inputs) + STREAMED * sizeof(shared.bias[0]);
   Pipe<STAGES> pipe(shared.step_barriers);
   const auto dq_tasks = [&](u32 count) { return Pipe<8>(shared.dq_tasks.barriers, count); };
   static_assert(STAGES <= 2, "the dQ tasks are counted by the steps' pipe");
@@ -89,7 +89,7 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
       float lse[BM / 32], delta[BM / 32];
       const u32 at = p.layout.row_index(tile.inner, head) + start + lane();
       const bool huge = read_stats(p, at, tile.inner.length - start - lane(), lse, delta);
-      if (STAGES == 1) load_d_out_early(p, shared, tile, start, head, pipe.count);
+      if (APART && WITH_DK) load_d_out_apart(p, shared, tile, start, head, pipe.count);
       TALL ? barrier_wait(address(&shared.dq_sent[stage]), pipe.count / 2 % 2 ^ 1) : pipe.wait_free();
       UNROLL for (int i = 0; i < BM / 32; i++) {
         shared.lse[stage].set(32 * i + lane(), lse[i]);
@@ -98,9 +98,10 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
       shared.huge[stage] = huge;
       pipe.fill(BYTES, [&](u32 barrier) {
         p.q.load(shared.inputs[stage].q, barrier, tile.inner, start, head);
-        if (STAGES > 1) p.d_out.load(shared.inputs[stage].d_out, barrier, tile.inner, start, head);
+        if (!APART) p.d_out.load(shared.inputs[stage].d_out, barrier, tile.inner, start, head);
         if (STREAMED) p.bias.load(shared.bias[stage], barrier, {tile.sequence}, start, head, tile.row);
       });
+      if (!WITH_DK) load_d_out_apart(p, shared, tile, start, head, pipe.count - 1);
       appetite.loaded(walk);
       if (!WITH_DK) return;
       auto last = dq_tasks(pipe.count - 1);

@@ -7,6 +7,7 @@ constexpr bool WIDE_KEYS = WITH_DK && WITH_DV && D > 128;
 // 128 queries of a head over dim 64 leave shared memory no room for a second dS, nor for dQ, which takes the place of
 // its step's inputs.
 constexpr bool TALL = BM == 128 && D > 64;
+constexpr bool APART = WITH_DK != WITH_DV;  // whether q and d_out come free at different times
 constexpr int DS_STAGES = TALL || GROUPS == 1 || !WITH_DK ? 1 : 2;
 
 // Where a tile stands among those that meet a block of queries.
@@ -39,9 +40,9 @@ struct Shared {
   Queue queue;
   Ring<DqTask, 8> dq_tasks;
   Barriers<1> k_barriers, v_barriers;
-  Barriers<STAGES> step_barriers;  // of q, d_out, bias, lse and delta together,
-  Barriers<1> d_out_barriers;      // but for d_out of a lone stage
-  Barriers<2> dq_barriers;         // full: the ticket is there, and dq is free
+  Barriers<STAGES> step_barriers;   // of q, d_out, bias, lse and delta together,
+  Barriers<STAGES> d_out_barriers;  // but for a d_out that is APART
+  Barriers<2> dq_barriers;          // full: the ticket is there, and dq is free
   u64 ds_written;
   u64 dq_sent[2];  // TALL: the stage may be loaded again
   Ticket tickets[2];
@@ -52,7 +53,7 @@ struct Shared {
     k_barriers.init(1, CONSUMER_WARPS), v_barriers.init(1, CONSUMER_WARPS);
     step_barriers.init(1, CONSUMER_WARPS), dq_barriers.init(1, CONSUMER_WARPS);
     barrier_init(address(&ds_written), CONSUMER_WARPS);
-    if (STAGES == 1) d_out_barriers.init(1, CONSUMER_WARPS);
+    if (APART) d_out_barriers.init(1, CONSUMER_WARPS);
     if (TALL) barrier_init(address(&dq_sent[0]), 1), barrier_init(address(&dq_sent[1]), 1);
   }
 

@@ -10,6 +10,9 @@ constexpr int COLUMNS = LATENT ? DV / 2 : DV;  // of the output, to a warpgroup
 // With a stage to spare, the wait for a block's values is put off until the next block's scores are issued.
 constexpr bool DEFERS = STAGES > 2;
 
+// Of a thread, where there are three warpgroups.
+constexpr int LOADER_REGISTERS = FP8 && LATENT ? 120 : 96, FIRST_REGISTERS = FP8 && LATENT ? 208 : 224;
+
 enum NamedBarrier { WEIGHTS_WRITTEN = 1, WEIGHTS_READ };
 
 class Consumer {
@@ -44,12 +47,12 @@ class Consumer {
           UNROLL for (int i = 0; i < BN / 2; i++) s[i] *= moderate ? -1.f : scale;
         }
         shape_scores(s, scale, piece, rows, block);
-        halved ? softmax.step<1>(s, unit * LOG2E) : softmax.step<2>(s, unit * LOG2E);
+        halved ? softmax.step<1>(s, unit * LOG2E) : softmax.lazy_step(s, unit * LOG2E);
         drop_out(s, piece, rows, block);
         pack<BF16 && !RAW>(weights, s);
+        if (LATENT) send(weights, softmax.carry);
         rescale(o, softmax.carry);
         issue_values(o, weights, 0);
-        if (LATENT) send(weights, softmax.carry);
         if (!DEFERS) mma_wait<0>(), pin(o), owed.release();
       }
       mma_wait<0>(), pin(o);
@@ -187,13 +190,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) decode(const __gri
   const int group = uniform(threadIdx.x / 128);
   if (group == 1) prefetch_first_needs(p);
   if (group == 0) {
-    if (THREADS > 256) shrink_registers<96>();
+    if (THREADS > 256) shrink_registers<LOADER_REGISTERS>();
     load(p, shared);
   } else if (group == 1) {
-    if (THREADS > 256) grow_registers<224>();
+    if (THREADS > 256) grow_registers<FIRST_REGISTERS>();
     Consumer(p, shared).attend();
   } else if (THREADS > 256) {
-    grow_registers<184>();
+    grow_registers<504 - LOADER_REGISTERS - FIRST_REGISTERS>();
     LATENT ? Consumer(p, shared).take_second_half() : widen_all(shared);
   }
 }

@@ -151,17 +151,21 @@ DEV void load_block(const Parameters& p, Shared& shared, int stage, const uint4*
   if (!LATENT) copy(1, p.results.out.dim, shared.v[FP8 ? 0 : stage], V_ROUNDS);
 }
 
-// Widens one round of the thread's four rows.
+// Eight FP8 values become a row's 16 bytes number `vector`.
 template <bool BRAIN, int COLUMNS>
-DEV void widen_round(Matrix<BN, COLUMNS>& to, const uint4 (&x)[4], int round) {
+DEV void widen_half(Matrix<BN, COLUMNS>& to, uint2 x, int i, int vector) {
+  const uint2 low = widen_fp8<BRAIN>(x.x), high = widen_fp8<BRAIN>(x.y);
+  store_vector(to.vector_address(served_row(0), vector) + 16 * 128 * i, {low.x, low.y, high.x, high.y});
+}
+
+// Widens one round of the thread's row `i`.
+template <bool BRAIN, int COLUMNS>
+DEV void widen_vector(Matrix<BN, COLUMNS>& to, uint4 x, int i, int round) {
   const bool swapped = threadIdx.x & 4;  // these lanes write to the next panel, and so start with the other banks
   UNROLL for (int second = 0; second < 2; second++) {
     const int own = 2 * served_vector(round) + (second != swapped);
-    const u32 start = to.vector_address(served_row(0), own);
-    UNROLL for (int i = 0; i < 4; i++) {
-      const uint2 low = widen_fp8<BRAIN>(own % 2 ? x[i].z : x[i].x), high = widen_fp8<BRAIN>(own % 2 ? x[i].w : x[i].y);
-      if (to.PANELS % 2 == 0 || own < 8 * to.PANELS) store_vector(start + 16 * 128 * i, {low.x, low.y, high.x, high.y});
-    }
+    if (2 * round + 2 > to.PANELS && own >= 8 * to.PANELS) continue;
+    widen_half<BRAIN>(to, own % 2 ? uint2{x.z, x.w} : uint2{x.x, x.y}, i, own);
   }
 }
 
@@ -170,37 +174,45 @@ DEV void widen_block(Matrix<BN, COLUMNS>& to, const uint4 (&raw)[4][K_ROUNDS + V
   UNROLL for (int round = 0; round < ceil_div(COLUMNS, 128); round++) {
     uint4 x[4];
     UNROLL for (int i = 0; i < 4; i++) x[i] = raw[i][first_round + round][threadIdx.x % 128];
-    widen_round<BRAIN>(to, x, round);
+    UNROLL for (int i = 0; i < 4; i++) widen_vector<BRAIN>(to, x[i], i, round);
   }
 }
 
-// Takes a block of latent FP8 keys through the registers, each round while the one before is widened. They serve as
-// the values too, so the weights keep the queries' type. Rows past the sequence's end repeat its last key.
-template <class KeysPipe>
-DEV void pass_latent_block(const Parameters& p, Shared& shared, KeysPipe& kv, const uint4* own) {
-  const uint4* from[4];
-  uint4 next[4];
-  const auto fetch = [&](int round) {
-    const bool inside = ELEMENTS * served_vector(round) < p.dim;
-    UNROLL for (int i = 0; i < 4; i++) next[i] = inside ? __ldcg(from[i] + 8 * round) : uint4{};
-  };
-  UNROLL for (int i = 0; i < 4; i++) from[i] = served_source(own, i, 0);
-  fetch(0), kv.wait_free();
-  NO_UNROLL for (int round = 0; round < K_ROUNDS; round++) {
-    const uint4 x[4] = {next[0], next[1], next[2], next[3]};
-    fetch(round + 1), widen_round<BF16>(shared.k[kv.stage()], x, round);
+// Latent FP8 keys wait in the registers, a whole block of them: a thread asks for each of its rows as soon as it has
+// widened the last block's. They serve as the values too, so the weights keep the queries' type. Rows past the
+// sequence's end repeat its last key.
+class HeldBlock {
+ public:
+  DEV HeldBlock(const Parameters& p, const uint4* first) : p(p), own(first) {
+    UNROLL for (int i = 0; i < ROWS; i++) fetch(own, i);
   }
-  kv.publish();
-}
 
-// With only two stages, a latent block would be asked for too late. One block of a team brings it into L2 for all.
-DEV void prefetch_latent_block(const Parameters& p, const uint4* own) {
-  constexpr int LINES = ceil_div(K_ROUNDS, 2);  // to each half of a warp
-  if ((blockIdx.x & p.division.team() - 1) == 0 || p.division.key_heads > 1) {
-    const int first = lane() / 16 * 8 * LINES;
-    UNROLL for (int i = 0; i < LINES; i++) prefetch_l2(own + min(first + 8 * i, p.dim / ELEMENTS - 1));
+  DEV void widen(Matrix<BN, D>& to, const uint4* next) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      UNROLL for (int round = 0; round < ROUNDS; round++) widen_vector<BF16>(to, held[i % ROWS][round], i, round);
+      widen_half<BF16>(to, ends[i % ROWS], i, served_vector(2 * ROUNDS));
+      fetch(i + ROWS < 4 ? own : next, (i + ROWS) % 4);
+    }
+    own = next;
   }
-}
+
+ private:
+  static constexpr int ROWS = 2;
+  static constexpr int ROUNDS = LATENT ? K_ROUNDS - 1 : 1;  // whole ones. Half of one is left.
+  const Parameters& p;
+  const uint4* own;
+  uint4 held[ROWS][ROUNDS];
+  uint2 ends[ROWS];
+
+  // Columns past the head dim repeat its last ones, and meet zeros in the queries.
+  DEV void fetch(const uint4* block, int i) {
+    const uint4* const row = served_source(block, i, 0) - served_vector(0);
+    const int last = unhoisted(p.dim / 16 - 1);
+    UNROLL for (int round = 0; round < ROUNDS; round++) held[i % ROWS][round] =
+        __ldcg(row + min(served_vector(round), last));
+    ends[i % ROWS] = __ldcg((const uint2*)row + min(served_vector(2 * ROUNDS), 2 * last + 1));
+  }
+};
 
 // Turns the block in a raw stage into 16 bits, which is exact; the scales are applied to the scores and to the output.
 // Keys take the queries' type. Values always become fp16, which is a third of the work, and the weights follow them.
@@ -259,20 +271,25 @@ DEV void load(const Parameters& p, Shared& shared) {
     const int first = uniform(piece.first), end = uniform(piece.end), length = uniform(piece.inner.length);
     if (first >= end) continue;
     Locator locator(p, piece, first);
-    if (!LATENT) q.wait_free(), load_queries(p, piece, shared.q[q.stage()]), q.publish_copies();
-    if constexpr (LOADER_WIDENS) load_and_widen(p, shared, pipe, locator, end - first, length - first * BN);
-    const uint4* ahead = FP8 && LATENT ? locator.next() : nullptr;  // loads to registers need L2 a block sooner
-    NO_UNROLL for (int block = first; block < end && !LOADER_WIDENS; block++) {
-      const uint4* const own = locator.next();
-      if (LATENT && (!FP8 || block + 1 < end)) prefetch_latent_block(p, own);
-      if constexpr (FP8 && LATENT) {
-        pass_latent_block(p, shared, pipe, ahead), ahead = own;
-      } else {
+    const auto give_queries = [&] { q.wait_free(), load_queries(p, piece, shared.q[q.stage()]), q.publish_copies(); };
+    if (!LATENT) give_queries();  // latent ones have one stage, which the last piece still holds
+    if constexpr (LOADER_WIDENS) {
+      load_and_widen(p, shared, pipe, locator, end - first, length - first * BN);
+    } else if constexpr (FP8 && LATENT) {
+      give_queries();
+      HeldBlock held(p, locator.next());
+      NO_UNROLL for (int left = end - first; left > 0; left--) {
+        const uint4* const next = locator.next();
+        pipe.wait_free(), held.widen(shared.k[pipe.stage()], next), pipe.publish();
+      }
+    } else {
+      NO_UNROLL for (int block = first; block < end; block++) {
+        const uint4* const own = locator.next();
         pipe.wait_free();
         load_block(p, shared, pipe.stage(), own, length - block * BN);
         pipe.publish_copies();
+        if (LATENT && block == first) give_queries();
       }
-      if (LATENT && block == first) q.wait_free(), load_queries(p, piece, shared.q[0]), q.publish_copies();
     }
   }
   if (schedules) p.results.clear_unused(p.layout);

@@ -17,6 +17,22 @@ DEV bool beyond(const Tile& tile, int row, int block) {
                  row >= tile.outer.length);
 }
 
+// Whether the band keeps all that the sequence has of a block, for those rows.
+template <int N, int HEIGHT = 64>
+DEV bool only_ends(const Tile& tile, int row, int block) {
+  return uniform(row + HEIGHT - 1 + tile.lower <= block * N && row + tile.upper >= tile.inner.length - 1);
+}
+
+// Sets to -inf the columns from `count` on. For a short sequence, this saves a fifth of the instructions.
+template <int C>
+DEV void mask_end(float (&s)[C], int count) {
+  const int own = count - lane() % 4 * 2;
+  UNROLL for (int start = C - 8; start >= 0; start -= 8) {
+    if (count >= 2 * start + 16) return;
+    UNROLL for (int i = start; i < start + 8; i++) s[i] = i / 4 * 8 + i % 2 < own ? s[i] : -INF;
+  }
+}
+
 template <int C>
 DEV void mask_edges(float (&s)[C], const Tile& tile, int row, int block) {
   mask_edges(s, tile, int2{row + own_row(0), row + own_row(1)}, block * 2 * C);

@@ -139,7 +139,11 @@ class Consumer : Rows {
     if (SCORE_HOOK) for_each_score<BN / 2>(modify, s);
     if (STREAMED) pin(s), bias.release();
     bits.apply(s);
-    if (edge) mask_edges(s, tile, int2{query(tile, 0), query(tile, 1)}, walk.block * BN);
+    if (edge && only_ends<BN, HEIGHT>(tile, row(tile), walk.block)) {
+      mask_end(s, uniform(tile.inner.length) - walk.block * BN);
+    } else if (edge) {
+      mask_edges(s, tile, int2{query(tile, 0), query(tile, 1)}, walk.block * BN);
+    }
     softmax.step(s, scale());
   }
 
@@ -172,10 +176,12 @@ DEV void merge_queries(const Parameters& p) {
   constexpr int LANES = DV <= 64 ? 16 : 32, STRIPES = ceil_div(SLICES * DV, 4 * LANES);
   const Side& side = p.layout.queries;
   const u32 number = blockIdx.x * (HELPER_THREADS / 32) + threadIdx.x / 32, slot = number / p.cutting.warps;
-  const int sequence = min(side.sequence_of(slot, 1, p.layout.batch), p.layout.batch - 1);
+  start_next_kernel(), wait_for_last_kernel();
+  if (p.cutting.idle()) return;
+  const int sequence =
+      min(side.offsets ? find_sequence(side, slot, 1, p.layout.batch) : slot / side.rows, p.layout.batch - 1);
   const int row = slot - side.first_slot(sequence, 1);
   const Span span = side.used(sequence);
-  start_next_kernel(), wait_for_last_kernel();
   if (row < 0 || row >= span.length || span.length <= p.plan.few) return;
   const int count = p.cutting.counts[sequence];
   NO_UNROLL for (u32 i = number % p.cutting.warps; count > 1 && i < p.layout.heads * STRIPES; i += p.cutting.warps) {

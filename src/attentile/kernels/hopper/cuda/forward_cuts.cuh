@@ -9,11 +9,14 @@ DEV int cuts_of(const Tile& tile) { return CUT ? (u32)tile.shares / SLICES : 1; 
 DEV int first_column(const Tile& tile) { return (u32)tile.share % SLICES * DV; }
 
 struct Cutting {
-  int* counts;  // each sequence's cuts, for `merge`
-  float quota;  // how many cuts to aim for, over all tiles of one head
-  int reach;    // the most keys that the band leaves to a tile
-  int least;    // blocks to a cut
-  int warps;    // of `merge`, to a query
+  int* counts;     // each sequence's cuts, for `merge`
+  float quota;     // how many cuts to aim for, over all tiles of one head
+  int reach;       // the most keys that the band leaves to a tile
+  int least;       // blocks to a cut
+  int warps;       // of `merge`, to a query
+  const int* any;  // may be null. If it holds 0, no sequence has queries.
+
+  DEV bool idle() const { return CUT && any && *any == 0; }
 };
 
 // Gives each sequence cuts in proportion to its keys, which only the device may know. Made by a whole warp.

@@ -6,9 +6,8 @@
 // A warpgroup's 64 rows are HEIGHT queries of each of FAN heads that share a key head. A few may be left over.
 constexpr int BM = 64 * GROUPS, HEIGHT = 64 / FAN;
 static_assert(FAN == 1 || !(MASK_HOOK || STREAMED || MERGES || FP8));
-constexpr bool FREEZE = !FP8 && !SCORE_HOOK;                  // a hook can do anything to a score
-constexpr bool STAGE_OUT = !STREAMED && !MERGES && D <= 256;  // a dense bias or a wide head takes the room
-constexpr int PER_CELL = FP8 ? 2 : 1;  // elements in the 16 bits that a Matrix and a Source count as one
+constexpr bool FREEZE = !FP8 && !SCORE_HOOK;  // a hook can do anything to a score
+constexpr int PER_CELL = FP8 ? 2 : 1;         // elements in the 16 bits that a Matrix and a Source count as one
 
 struct Parameters {
   Source q, k, v, bias;

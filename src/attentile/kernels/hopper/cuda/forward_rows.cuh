@@ -124,6 +124,7 @@ DEV void take_roles(const Parameters& p) {
   Shared& shared = start_block<Shared>(p.plan, p.q, p.k, p.v);
   const int warp = uniform(threadIdx.x / 32);
   wait_for_last_kernel(), start_next_kernel();
+  if (p.cutting.idle()) return;
   if (warp < 4) {
     if (GROUPS * BLOCKS > 1) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule(p, shared);

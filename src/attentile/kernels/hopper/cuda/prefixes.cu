@@ -10,6 +10,7 @@ struct Parameters {
   // The forward's layout, in which a group's first sequence has all of its queries, and any other has none.
   int *offsets, *query_lengths, *key_lengths;
   int* skipped;  // each sequence's blocks that the forward takes
+  int* any;      // whether there is a group
 };
 
 constexpr int LEAST_PREFIX = 2 * BN;
@@ -50,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) compare(const __
   keys = min(keys, common_pages(p.table, sequence, ceil_div(keys, p.table.slots)) * p.table.slots) / BN * BN;
   if (lane() != 0) return;
   p.common[sequence] = keys < LEAST_PREFIX ? 0 : keys, p.offsets[sequence] = first_row(p.layout, sequence);
+  if (sequence == 0) *p.any = 0;
   if (inside) p.query_lengths[sequence] = p.key_lengths[sequence] = p.skipped[sequence] = 0;
 }
 
@@ -60,7 +62,7 @@ DEV void lay_out(const Parameters& p, int first, int end, int keys) {
     p.skipped[own] = keys / BN;
     if (own > first) p.offsets[own] = stop;
   }
-  if (lane() == 0) p.query_lengths[first] = stop - start, p.key_lengths[first] = keys;
+  if (lane() == 0) p.query_lengths[first] = stop - start, p.key_lengths[first] = keys, *p.any = 1;
 }
 
 // One warp. A sequence joins the group before it if that saves reading, unless it has much more in common with the
@@ -68,15 +70,22 @@ DEV void lay_out(const Parameters& p, int first, int end, int keys) {
 extern "C" __global__ void __launch_bounds__(32) group(const __grid_constant__ Parameters p) {
   wait_for_last_kernel(), start_next_kernel();
   int size = 1, prefix = 0;  // of the group that ends at the last sequence
+  const auto common = [&](int sequence) { return p.common[min(sequence, p.layout.batch)]; };
+  int2 ahead = {common(lane()), common(lane() + 1)};
   NO_UNROLL for (int base = 0; base <= p.layout.batch; base += 32) {
-    const auto common = [&](int sequence) { return p.common[min(sequence, p.layout.batch)]; };
-    const int own = common(base + lane()), next = common(base + lane() + 1);
-    if (size == 1 && !uniform(own > 0)) continue;
-    _Pragma("unroll 8") for (int i = 0; i < 32; i++) {
+    const auto [own, next] = ahead;
+    ahead = {common(base + 32 + lane()), common(base + 33 + lane())};
+    NO_UNROLL for (int start = 0; start < 32;) {
+      // It passes at once over the sequences that stay alone, or that join the group and leave its prefix as it is.
+      const bool plain = size == 1 ? own == 0 : own >= prefix && next <= 2 * prefix;
+      const u32 others = __ballot_sync(WARP, !plain && lane() >= start);
+      const int i = others ? __ffs(others) - 1 : 32;
+      if (size > 1) size += i - start;
+      if (!others) break;
       const int shared = __shfl_sync(WARP, own, i), joint = size == 1 ? shared : min(prefix, shared);
       const bool joins = (i64)size * joint > (i64)(size - 1) * prefix && __shfl_sync(WARP, next, i) <= 2 * joint;
       if (!joins && size > 1) lay_out(p, base + i - size, base + i, prefix);
-      size = joins ? size + 1 : 1, prefix = joint;
+      size = joins ? size + 1 : 1, prefix = joint, start = i + 1;
     }
   }
 }

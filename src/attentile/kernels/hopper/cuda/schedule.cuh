@@ -66,7 +66,7 @@ class Scheduler {
         }
         __syncwarp();
         if (lane() == 0) tile.describe(layout);
-        if (MASK_HOOK && lane() == 0) tile.narrow(layout, map);
+        if (TILE_MAP && lane() == 0) tile.narrow(layout, map);
         __syncwarp();
         return true;
       }

@@ -15,17 +15,6 @@ struct Divisor {
   }
 };
 
-// The sequence of a packed side that a slot belongs to, if any does. The warp tries 32 at once.
-DEV int find_sequence(const Side& side, int slot, int height, int batch) {
-  int first = 0;
-  NO_UNROLL for (int count = batch; count > 1;) {
-    const int step = ceil_div(count, 32), own = first + lane() * step;
-    const bool reached = lane() == 0 || (own < batch && side.first_slot(own, height) <= slot);
-    first += (31 - __clz(__ballot_sync(WARP, reached))) * step, count = step;
-  }
-  return first;
-}
-
 // A line is the tiles of one head: those of one sequence, or in a packed batch, of all. A section is a few lines, whose
 // keys fit L2 together. Within it the longest tiles of a causal band go first, so that the blocks finish together.
 struct Numbering {

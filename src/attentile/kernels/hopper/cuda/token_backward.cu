@@ -1,0 +1,182 @@
+// The backward over lists of single tokens, where the values are the keys' first columns. A thread block keeps 64 heads
+// of one query with their dQ, and gathers the keys of its list. Any other query may have chosen the same ones, so each
+// step adds its share of dK + dV to fp32 sums by atomics, which are the limit.
+//
+// The first warpgroup computes the scores and the second dP. Then they divide the columns of the gradients.
+#include "delta.cuh"
+#include "matrix.cuh"
+#include "pipeline.cuh"
+
+struct Parameters {
+  Strided q, out_rows, d_out_rows;
+  const uint4* k;  // contiguous
+  Layout layout;
+  const int *chosen, *counts;  // for each query, `room` places for rows of k, and how many it uses
+  int room;
+  Target dq, dk, dv;         // dv stays zero
+  float4* sums;              // [row of k][key head][D / 4], with the columns in their `gathered` order; starts at zero
+  const float2* stats;       // (entries, heads, rows): see front/softmax_stats.py
+  const float* d_lse;        // likewise; may be null
+  float* delta;              // likewise
+  u32 query_rows, key_rows;  // of all entries and heads
+  float scale, folded, exponent_scale;  // see `exponent_terms` in job.py
+};
+static_assert(sizeof(Parameters) <= PARAMETER_BYTES && BN == 64 && D == DV + 64 && DV == 512);
+
+struct Shared {
+  Matrix<64, D> q;
+  Matrix<64, DV> d_out;
+  Matrix<BN, D> k;
+  Matrix<64, BN> weights, ds;
+
+  // dP goes from one warpgroup to the other in the rows where the same warp's P and dS will be.
+  DEV float4& handed(int j) {
+    return ((float4*)((j < 4 ? weights : ds).bytes + 2048 * warp_in_group()))[j % 4 * 32 + lane()];
+  }
+};
+
+// Fills a matrix from `locate(row)`, which may be null. Eight threads share a row, and each serves two.
+template <int COLUMNS, class Locate>
+DEV void gather(Matrix<64, COLUMNS>& to, const uint4* anywhere, int dim, Locate locate) {
+  UNROLL for (int i = 0; i < 2; i++) {
+    const u32 row = 32 * i + threadIdx.x / 8, vector = threadIdx.x % 8;
+    const uint4* const from = locate(row, i);
+    UNROLL for (int panel = 0; panel < to.PANELS; panel++) {
+      copy_or_clear(to.vector_address(row, vector) + panel * to.PANEL_BYTES,
+                    (from ? from : anywhere) + vector + 8 * panel, from && 64 * panel + 8 * vector < dim);
+    }
+  }
+}
+
+template <int GROUP>
+class Half {
+ public:
+  DEV Half(const Parameters& p, Shared& shared) : p(p), shared(shared) {
+    const u32 group = p.layout.group, parts = ceil_div(group, 64), number = blockIdx.x / parts / p.dk.heads;
+    key_head = blockIdx.x / parts % p.dk.heads, first_head = key_head * group + blockIdx.x % parts * 64;
+    heads = group - blockIdx.x % parts * 64;
+    query = {int(number / p.layout.queries.rows), int(number % p.layout.queries.rows), 1};
+    list = p.chosen + (u64)number * p.room, count = uniform(p.counts[number]);
+  }
+
+  DEV void run() {
+    float dq[DV / 4] = {}, dq_end[32] = {};  // the second warpgroup also has the columns that the values lack
+    if (count > 0) load_heads(), load_keys({key(threadIdx.x / 8), key(32 + threadIdx.x / 8)});
+    NO_UNROLL for (int start = 0; start < count; start += BN) {
+      const int2 next = {key(start + BN + threadIdx.x / 8), key(start + BN + 32 + threadIdx.x / 8)};
+      const int2 own = {key(start + own_row(0)), key(start + own_row(1))};
+      wait_for_copies(), fence_async_shared(), meet();
+      GROUP == 0 ? make_weights_and_ds(count - start) : hand_over_dp();
+      fence_async_shared(), meet();
+
+      u32 ds[BN / 4];
+      shared.ds.read(ds);
+      issue_add_ab(dq, ds, shared.k, 4 * GROUP);
+      if (GROUP == 1) issue_add_ab(dq_end, ds, shared.k, DV / 64);
+      mma_commit(), mma_wait<0>(), pin(dq), pin(dq_end), meet();
+      if (start + BN < count) load_keys(next);
+
+      NO_UNROLL for (int panel = 4 * GROUP; panel < 4 * GROUP + 4; panel++) add_to_keys<true>(panel, own);
+      if (GROUP == 0) add_to_keys<false>(DV / 64, own);
+    }
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int row = own_row(r) < heads ? 0 : 1, head = first_head + own_row(r);
+      p.dq.store(dq, r, p.scale, query, row, head, DV / 2 * GROUP);
+      if (GROUP == 1) p.dq.store(dq_end, r, p.scale, query, row, head, DV);
+    }
+  }
+
+ private:
+  const Parameters& p;
+  Shared& shared;
+  Span query;
+  int key_head, first_head, heads;  // `heads` counts on to the end of their group
+  const int* list;
+  int count;
+  float2 by_row[2];  // the first warpgroup's statistics, or the second's delta
+
+  DEV static void meet() { named_sync(1, 256); }
+
+  // The row of k and of the sums, or -1.
+  DEV int key(int place) const { return place < count ? __ldg(list + place) * p.dk.heads + key_head : -1; }
+
+  DEV void load_heads() {
+    const auto of = [&](const Strided& x) {
+      return [&](int row, int) { return row < heads ? x.at(query.entry, query.start, first_head + row) : nullptr; };
+    };
+    gather(shared.q, p.k, p.dq.dim, of(p.q)), gather(shared.d_out, p.k, p.dv.dim, of(p.d_out_rows));
+    UNROLL for (int r = 0; r < 2; r++) {
+      const u32 index = p.layout.row_index(query, first_head + min(own_row(r), heads - 1));
+      by_row[r] = GROUP == 0 ? __ldg(p.stats + index) : float2{__ldg(p.delta + index)};
+      if (GROUP == 0) by_row[r].y = own_row(r) < heads && by_row[r].y != -INF ? by_row[r].y * LOG2E : INF;
+    }
+  }
+
+  DEV void load_keys(int2 rows) {
+    gather(shared.k, p.k, p.dk.dim, [&](int, int i) {
+      const int row = i ? rows.y : rows.x;
+      return row < 0 ? nullptr : p.k + (u64)row * (p.dk.dim / 8);
+    });
+  }
+
+  // `keys` of the block's columns are in use.
+  DEV void make_weights_and_ds(int keys) {
+    float s[BN / 2], ds[BN / 2];
+    u32 packed[BN / 4];
+    issue_abt(s, shared.q, 0, shared.k), mma_commit(), mma_wait<0>(), pin(s);
+    UNROLL for (int i = 0; i < BN / 2; i++) {
+      const auto [top, log_sum] = by_row[half(i)];
+      s[i] = own_column(i) < keys ? exp2_fast(fmaf(fmaf(s[i], p.folded, -top), p.exponent_scale, -log_sum)) : 0.f;
+    }
+    meet();
+    UNROLL for (int j = 0; j < BN / 8; j++)((float4*)ds)[j] = shared.handed(j);
+    UNROLL for (int i = 0; i < BN / 2; i++) ds[i] *= s[i];
+    __syncwarp();
+    pack(packed, s), shared.weights.write(packed);
+    pack(packed, ds), shared.ds.write(packed);
+  }
+
+  DEV void hand_over_dp() {
+    float dp[BN / 2];
+    issue_abt(dp, shared.d_out, 0, (const Matrix<BN, DV>&)shared.k), mma_commit(), mma_wait<0>(), pin(dp);
+    UNROLL for (int i = 0; i < BN / 2; i++) dp[i] -= by_row[half(i)].x;
+    UNROLL for (int j = 0; j < BN / 8; j++) shared.handed(j) = vector(dp, j);
+    meet();
+  }
+
+  // One panel of the step's dK, and if VALUES, of its dV.
+  template <bool VALUES>
+  DEV void add_to_keys(int panel, int2 rows) const {
+    float x[32];
+    issue_atb<false>(x, shared.ds, 0, shared.q, 64 * panel), mma_commit(), mma_wait<0>(), pin(x);
+    UNROLL for (int i = 0; i < 32; i++) x[i] *= p.scale;
+    if (VALUES) issue_atb<true>(x, shared.weights, 0, shared.d_out, 64 * panel), mma_commit(), mma_wait<0>(), pin(x);
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int row = r ? rows.y : rows.x;
+      float4* const to = p.sums + (u64)row * (D / 4) + 16 * panel + lane() % 4;
+      UNROLL for (int j = 0; j < 4 && row >= 0; j++) {
+        const float* const own = x + 8 * j + 2 * r;
+        add_vector(to + 4 * j, float4{own[0], own[1], own[4], own[5]});
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(HELPER_THREADS) prepare(const __grid_constant__ Parameters p) {
+  compute_delta(p, (u64)blockIdx.x * HELPER_THREADS + threadIdx.x);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) token_backward(const __grid_constant__ Parameters p) {
+  Shared& shared = shared_memory<Shared>();
+  uniform(threadIdx.x < 128) ? Half<0>(p, shared).run() : Half<1>(p, shared).run();
+}
+
+// Converts the sums. A thread to four columns.
+extern "C" __global__ void __launch_bounds__(HELPER_THREADS) finish(const __grid_constant__ Parameters p) {
+  const u64 item = (u64)blockIdx.x * HELPER_THREADS + threadIdx.x, row = item / (D / 4);
+  const int column = item % (D / 4) * 4;
+  if (row >= p.key_rows || column >= p.dk.dim) return;
+  const float* const sums = (const float*)p.sums + row * D;
+  const float2 low = *(const float2*)(sums + gathered(column)), high = *(const float2*)(sums + gathered(column + 2));
+  store_four(p.dk.data + (row * p.dk.dim + column) * p.dk.item_bytes, {low.x, low.y, high.x, high.y}, p.dk.item_bytes);
+}
