@@ -93,7 +93,8 @@ def test_training(target):
             indices = torch.stack([draw_lists(draw, 1, [200] * 3, 150) for _ in range(2)])
             table = spell_out(indices, fields["heads"], 3, 200)
             nan = poison(table, case.k)
-        check_training(target, case, indices, table, nan, normal(target, fields["heads"]) if seed == 3 else None)
+        sinks = normal(target, fields["heads"]) if seed == 3 else None
+        check_training(target, case, indices, table, nan, sinks, deterministic=seed == 2)
 
 
 @on(HOPPER)

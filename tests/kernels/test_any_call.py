@@ -80,6 +80,10 @@ def draw(seed: int) -> Call:
     if backward:
         out = Array.new(dtype, *of_q, heads, dim_v)
         fields |= {"out": out, "d_out": out, "stats": Array.new("float32", of_q[0], heads, of_q[1], 2)}
+    if sometimes() and "queries" not in fields:
+        rows, columns = rng.choice(((1, 1), (1, 64), (64, 64), (128, 256), (7, 5)))
+        lists = Array.new("int32", 1, rng.choice((1, kv_heads, heads)), -(-queries // rows), rng.choice((0, 3, 40)))
+        fields |= {"selection": lists, "query_block": rows, "key_block": columns}
     fields |= {"deterministic": sometimes(), "spare_multiprocessors": 8 * sometimes(0.05)}
     return Call(q, k, v, rng.choice((0.1,) * 8 + (0.0, -0.1)), band, **fields)
 

@@ -86,7 +86,7 @@ class Description(Generic[T]):
     totals: tuple[T | None, ...] = field(default=(), metadata=LOCAL)
     # Contiguous, aligned and apart from the inputs. A forward may write its output there, and says so by returning it.
     into: T | None = field(default=None, metadata=LOCAL)
-    # v is the first columns of k, in the same memory or because it is `tied`. Only calls with pages or a Selection say so.
+    # v is the first columns of k, in memory or by being `tied`. Only calls with pages or a Selection say so.
     latent: bool = field(default=False, metadata=LOCAL)
     same_spans: bool = field(default=False, metadata=LOCAL)  # queries and keys have the very same rows in use
     reads_proved: bool = field(default=False, metadata=LOCAL)  # the functions have no bad index or divisor

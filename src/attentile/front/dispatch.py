@@ -19,7 +19,6 @@ from attentile.front.backends.tiled.checks import describe_bad_read
 from attentile.front.backends.tiled.derivatives import Order
 from attentile.front.problem import Gradients, Problem
 from attentile.kernels import warp as warp_kernels
-from attentile.kernels.cuda import selection
 from attentile.variants import graph
 from attentile.variants.reads import Probe
 
@@ -191,9 +190,6 @@ def backward(
         run = functools.partial(_run, way.name)
         problem.stats = softmax_stats.refined(run, problem, problem.stats, same_keys=False).contiguous()
     ordered = getattr(BACKENDS[way.name], "ORDERED_GRADIENTS", False)
-    if problem.deterministic and _adds_keys_by_atomics(way):
-        problem.stats = softmax_stats.recomputed(tiled.forward, problem)[1]
-        return tuple(_in_sight(Route(way.call, "tiled", tiled.backward, None), problem))
     if not (problem.deterministic and variant and not ordered and ordered_sums.collide(way.call)):
         results = tuple(_in_sight(way, problem))
         if watch.seen is not None:
@@ -295,12 +291,6 @@ def _forward_without_scores(problem: Problem) -> tuple[Tensor, Tensor]:
     if problem.indexed and problem.sinks is None and out.is_cuda and lse.numel() and problem.batch:
         triton.check_layout(problem, out, lse) if triton.runs_on(out.device) else problem.sequences()
     return out, lse
-
-
-def _adds_keys_by_atomics(way: Route) -> bool:
-    """A GPU's kernels for lists do, where any tile of queries may have chosen the same keys."""
-    listed = way.call.selection is not None and way.name in _ON_GPU
-    return listed and not (way.name == "hopper" and selection.fills_tiles(way.call))
 
 
 def _check_selection(problem: Problem, name: str) -> bool:

@@ -105,6 +105,7 @@ inline void tma_prefetch_map(const TensorMap&) {}
 inline void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   model::load_later(to, bytes, barrier, [=] { memcpy(model::block->shared + to, from, bytes); });
 }
+inline void bulk_prefetch(const void*, u32) {}
 inline void bulk_store(float4* to, u32 from, u32 bytes) { model::store_later(to, from, bytes, false); }
 inline void bulk_add(float4* to, u32 from, u32 bytes) { model::store_later(to, from, bytes, true); }
 inline void bulk_wait_read() {

@@ -81,6 +81,10 @@ void atomicAnd(T* to, T x) {
   *to &= x;
 }
 template <class T>
+void atomicMax(T* to, T x) {
+  *to = max(*to, x);
+}
+template <class T>
 void atomicMin(T* to, T x) {
   *to = min(*to, x);
 }

@@ -13,7 +13,7 @@ from attentile.front import options
 from attentile.front.problem import Problem
 from attentile.jit import nvrtc
 from attentile.kernels import hopper
-from attentile.kernels.cuda import gradients, source
+from attentile.kernels.cuda import gradients, hooks, selection, source
 from attentile.kernels.hopper import specs
 from attentile.kernels.hopper.job import Job
 
@@ -55,6 +55,12 @@ TILES = {
     specs.paired(specs.forward_spec(True, 64, 64)),
     specs.decode_spec(True, 128, 128, prefixes=True),
     specs.PREFIXES,
+    selection.SPEC,
+    specs.dv_spec(specs.backward_spec(True, 256, 256)),
+    specs.token_backward_spec(True),
+    specs.with_three_groups(specs.forward_spec(True, 64, 64)),
+    specs.for_selection(specs.forward_spec(True, 128, 128, hooks=hooks.with_selection(None, True)), 64, 64),
+    specs.with_small_tiles(specs.backward_spec(True, 128, 128, hooks=hooks.with_selection(None, True))),
     *(specs.backward_spec(True, dim, dim, mirrored=True) for dim in (64, 128, 256)),
     specs.forward_spec(True, 128, 128, merges=True),
     specs.fp8_spec(False, 128, 128, hooks=hooks_of(softcap=30.0, mask=documents())),
@@ -81,6 +87,7 @@ def label(spec):
         "mirrored",
         "prefixes",
         "keys_outer",
+        "with_dk",
     )
     return "-".join([source.name(spec), str(spec.outer_rows % 1024), *(x for x in traits if getattr(spec, x, None))])
 

@@ -51,6 +51,21 @@ def sum_parts(job: Job, spec: Spec, parts: int, targets: dict[str, Value], d_k: 
     job.launch(spec, "sum_parts", job.pack(spec, value, "BothParts"), Grid(blocks))
 
 
+def sums_type(job: Job) -> str:
+    """Of the sums of dK and dV that tiles of queries add to by atomics."""
+    return "float64" if job.call.deterministic else "float32"
+
+
+def add_by_atomics(job: Job, spec: Spec, value: Value, grid: Grid) -> None:
+    """Launches such a kernel; twice if it is deterministic, as exact_sums.cuh says. `value` lacks "exactness"."""
+    runs: list[Value] = [None]
+    if job.call.deterministic:
+        largest, shares = job.buffer("largest shares", "int32", 2, fill=0), job.call.q.shape[1] * job.call.group
+        runs = [{"largest": largest.address(), "measures": x, "share_bits": shares.bit_length()} for x in (1, 0)]
+    for run in runs:
+        job.launch(spec, spec.kernel, job.pack(spec, value | {"exactness": run}), grid)
+
+
 def divide(job: Job, spec: Spec, key_tiles: int, resident: int, blocks: int | None = None) -> tuple[int, int]:
     """How many query heads a tile sums, and how many tiles divide the queries of the same keys and heads.
 

@@ -1,7 +1,6 @@
 """Plans the backward: a kernel that prepares, the main one, and those that finish gradients where that is needed."""
 
 import dataclasses
-import itertools
 from typing import NamedTuple
 
 from attentile.core.plan import Add, Operand, Plan
@@ -13,8 +12,6 @@ from attentile.kernels.hopper import specs
 from attentile.kernels.hopper.job import Job
 from attentile.kernels.hopper.specs import BackwardSpec
 
-_LINE = 128  # bytes
-
 
 class Division(NamedTuple):
     """How the work is divided among tiles."""
@@ -24,17 +21,6 @@ class Division(NamedTuple):
     cuts: int  # tiles that divide the queries of the same keys and heads
     parts: int  # partial results to a key head
     crowd: int  # see DqSum
-
-
-class Workspace(NamedTuple):
-    """Where each part starts, in bytes. The tile counters come first; they and the tickets must start at zero."""
-
-    semaphores: int
-    dq_sum: int
-    delta: int
-    dk_parts: int
-    dv_parts: int
-    end: int
 
 
 def plan(job: Job, totals: list[Operand | None]) -> Plan:
@@ -48,7 +34,7 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
     fragments = (spec.d if spec.unclipped else d) // 8
     query_rows, part_rows = entries * rows * heads, key_entries * key_rows * kv_heads * parts * (parts > 1)
     words = 2, 2 * heads * warp_tiles, 128 * heads * warp_tiles * fragments, query_rows, part_rows * d, part_rows * dv
-    at = Workspace(*itertools.accumulate(ceil_div(4 * x, _LINE) * _LINE for x in words))
+    counters, semaphores, sums, delta, dk_parts, dv_parts = job.scratch(*words)  # the first two must start at zero
 
     given = gradients.inputs(job)
     dq_total, dk_total, dv_total = totals or (None, None, None)
@@ -57,15 +43,10 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
         total or job.buffer(f"d{name}", call.result_type, *getattr(call, name).shape)
         for name, total in zip("qkv", offered, strict=True)
     )
-    scratch = job.buffer("scratch", "uint8", at.end)
-    of_keys = gradients.key_targets(d_k, d_v, parts, scratch.address(at.dk_parts), scratch.address(at.dv_parts))
+    of_keys = gradients.key_targets(d_k, d_v, parts, dk_parts, dv_parts)
 
     section, tail = specs.backward_sections(job.multiprocessors, fan, call.deterministic and not spec.mirrored)
-    dq_sum = {
-        "data": scratch.address(at.dq_sum),
-        "semaphores": scratch.address(at.semaphores),
-        "warp_tiles": warp_tiles,
-    }
+    dq_sum = {"data": sums, "semaphores": semaphores, "warp_tiles": warp_tiles}
     tiles = TileMap(job, spec)
     arguments = job.pack(
         spec,
@@ -77,7 +58,7 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
             "d_out": job.source(given.d_out, call.queries, spec.bm),
             "bias": bias and job.source(bias, call.queries, spec.bm),
             "plan": {
-                "counters": scratch.address(),
+                "counters": counters,
                 "heads": kv_heads * parts,
                 "section": section,
                 "tail": tail,
@@ -86,8 +67,8 @@ def plan(job: Job, totals: list[Operand | None]) -> Plan:
             **{"dq": target(d_q), **of_keys, "adds_dq": d_q is dq_total, "adds_dk": d_k is dk_total},
             "dq_sum": dq_sum | {"fragments": fragments, "ordered": call.deterministic, "crowd": crowd},
             **{"out_rows": job.strided(given.out), "d_out_rows": job.strided(given.d_out), **given.by_row},
-            **{"scratch": scratch.address(), "scratch_vectors": (at.delta if spec.cleared else at.dq_sum) // 16},
-            **{"delta": scratch.address(at.delta), "query_rows": query_rows, "fan": fan, "cuts": cuts},
+            **{"scratch": counters, "scratch_vectors": (delta if spec.cleared else sums).offset // 16},
+            **{"delta": delta, "query_rows": query_rows, "fan": fan, "cuts": cuts},
             **{"scale": call.scale, "map": tiles.value},
         },
     )

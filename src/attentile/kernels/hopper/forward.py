@@ -17,8 +17,8 @@ from attentile.kernels.hopper.job import Job
 def add(job: Job, results: Value, few: int, merges: bool = False, any_work: Address | None = None) -> None:
     """Fills in the results of the sequences with more than `few` queries. With `merges`, it joins those that are there.
 
-    Unless `few` leaves that to the decode kernels, it also checks the index arrays. `any_work` is a flag for a pass that
-    often has none. Its thread blocks take tiles in a fixed order, which spares a graph the clearing of their counter.
+    Unless `few` leaves that to the decode kernels, it also checks the index arrays. `any_work` is a flag for a pass
+    that often has none. Its thread blocks take tiles in a fixed order, which spares a graph the clearing of a counter.
     """
     call, k, v = job.call, job.k, job.v
     entries, rows, heads, _ = call.q.shape

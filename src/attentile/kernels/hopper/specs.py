@@ -164,11 +164,13 @@ class WideKeysSpec(WideBackwardSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenBackwardSpec(Spec):
+    exact: bool = False  # see exact_sums.cuh
+
     kernel = "token_backward"
 
     @property
     def widths(self) -> set[int]:
-        return {64, 256}
+        return {64, 128, 256}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -332,8 +334,8 @@ def wide_backward_specs(
     return WideBackwardSpec(**traits, bn=32), WideKeysSpec(**traits, bn=32)
 
 
-def token_backward_spec(bf16: bool) -> TokenBackwardSpec:
-    return TokenBackwardSpec(bf16=bf16, d=LATENT_DIMS[0], dv=LATENT_DIMS[1], bn=64)
+def token_backward_spec(bf16: bool, exact: bool = False) -> TokenBackwardSpec:
+    return TokenBackwardSpec(bf16=bf16, d=LATENT_DIMS[0], dv=LATENT_DIMS[1], bn=64, exact=exact)
 
 
 def decode_spec(
@@ -388,7 +390,7 @@ def clears_dq(spec: BackwardSpec, keys: int) -> bool:
 
     Where dQ leaves through its step's inputs, a wait for a ticket also holds up the next load.
     """
-    return spec.d <= 128 and keys >= (2048 if spec.d > 64 and spec.bm == 128 else 4096)
+    return spec.d <= 128 and keys >= (2048 if spec.bm == 128 else 4096)
 
 
 def mirrors(triangular: bool, group: int, tiles: int, multiprocessors: int) -> bool:

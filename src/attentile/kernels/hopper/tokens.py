@@ -49,25 +49,22 @@ def plan_backward(job: Job) -> Plan:
     """For values that are `tied` to the keys."""
     call, given = job.call, gradients.inputs(job)
     (entries, rows, heads, _), (key_entries, key_rows, kv_heads, _) = call.q.shape, call.k.shape
-    spec, query_rows = specs.token_backward_spec(job.bf16), entries * rows * heads
+    spec, query_rows = specs.token_backward_spec(job.bf16, call.deterministic), entries * rows * heads
     k = job.k if call.k.contiguous and call.k.aligned else job.copy(job.k)
     chosen, counts, _ = selection.find_rows(job, key_rows)
     d_q, d_k = (job.buffer(f"d{name}", call.result_type, *getattr(call, name).shape) for name in "qk")
     d_v = job.buffer("dv", call.result_type, *call.v.shape, fill=0.0)
-    sums = job.buffer("sums", "float32", key_entries * key_rows * kv_heads, spec.d, fill=0.0)
-    arguments = job.pack(
-        spec,
-        {
-            **{"q": job.strided(job.q), "k": k.address(), "layout": job.common()["layout"]},
-            **{"out_rows": job.strided(given.out), "d_out_rows": job.strided(given.d_out), **given.by_row},
-            **{"chosen": chosen.address(), "counts": counts.address(), "room": chosen.array.shape[1]},
-            **{"delta": job.buffer("delta", "float32", query_rows).address(), "query_rows": query_rows},
-            **{"dq": target(d_q), "dk": target(d_k), "dv": target(d_v), "sums": sums.address()},
-            **{"key_rows": sums.array.shape[0], **exponent_terms(call)},
-        },
-    )
-    tiles = entries * rows * kv_heads * ceil_div(call.group, 64)
+    sums = job.buffer("sums", gradients.sums_type(job), key_entries * key_rows * kv_heads, spec.d, fill=0.0)
+    value = {
+        **{"q": job.strided(job.q), "k": k.address(), "layout": job.common()["layout"]},
+        **{"out_rows": job.strided(given.out), "d_out_rows": job.strided(given.d_out), **given.by_row},
+        **{"chosen": chosen.address(), "counts": counts.address(), "room": chosen.array.shape[1]},
+        **{"delta": job.buffer("delta", "float32", query_rows).address(), "query_rows": query_rows},
+        **{"dq": target(d_q), "dk": target(d_k), "dv": target(d_v), "sums": sums.address()},
+        **{"key_rows": sums.array.shape[0], "exactness": None, **exponent_terms(call)},
+    }
+    arguments, tiles = job.pack(spec, value), entries * rows * kv_heads * ceil_div(call.group, 64)
     job.launch(spec, "prepare", arguments, Grid(ceil_div(8 * query_rows, HELPER_THREADS)))  # 8 threads to a row
-    job.launch(spec, spec.kernel, arguments, Grid(tiles, 256, spec.shared_bytes))
+    gradients.add_by_atomics(job, spec, value, Grid(tiles, 256, spec.shared_bytes))
     job.launch(spec, "finish", arguments, Grid(ceil_div(sums.array.size // 4, HELPER_THREADS)))
     return gradients.finish(job, d_q, d_k, d_v, given)

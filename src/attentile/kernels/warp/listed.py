@@ -61,27 +61,24 @@ def lists(job: Job, tiles: Tiling) -> Value:
 def plan_backward(job: Job) -> Plan:
     call, given = job.call, gradients.inputs(job)
     sizes = [(x, bn) for x in warps(job) for bn in ((64, 32, 16) if x > 1 and job.width <= 64 else (32, 16))]
-    specs = [ListedBackwardSpec(**job.traits, warps=x, bn=bn) for x, bn in sizes]
+    specs = [ListedBackwardSpec(**job.traits, warps=x, bn=bn, exact=call.deterministic) for x, bn in sizes]
     spec = max(specs, key=lambda x: min(job.card.blocks_that_fit(x.shared_bytes), 2))
     tiles = tiling(job, spec.outer_rows)
     order, blocks = number(job, tiles, call.q.shape[2] // tiles.fan)
     d_q = job.buffer("dq", call.result_type, *call.q.shape)
-    d_k, d_v = (job.buffer(f"d{name}", "float32", *getattr(call, name).shape, fill=0.0) for name in "kv")
+    d_k, d_v = (job.buffer(f"d{name}", gradients.sums_type(job), *getattr(call, name).shape, fill=0.0) for name in "kv")
     inputs = {"q": job.q, "k": job.k, "v": job.v, "out": given.out, "d_out": given.d_out}
-    arguments = job.pack(
-        spec,
-        {
-            **job.common(),
-            **{name: job.strided(x) for name, x in inputs.items()},
-            **{"tiles": order, "sharers": divisor(call.group // tiles.fan), "lists": lists(job, tiles)},
-            **{"packing": {"fan": divisor(tiles.fan), "height": tiles.height}, **given.by_row},
-            **{"dq": target(d_q), "dk": target(d_k), "dv": target(d_v)},
-            **exponent_terms(call),
-        },
-    )
-    job.launch(spec, spec.kernel, arguments, Grid(blocks, spec.threads, spec.shared_bytes))
+    value = {
+        **job.common(),
+        **{name: job.strided(x) for name, x in inputs.items()},
+        **{"tiles": order, "sharers": divisor(call.group // tiles.fan), "lists": lists(job, tiles)},
+        **{"packing": {"fan": divisor(tiles.fan), "height": tiles.height}, **given.by_row, **exponent_terms(call)},
+        **{"dq": target(d_q), "dk": target(d_k) | {"item_bytes": 4}, "dv": target(d_v) | {"item_bytes": 4}},
+    }
+    gradients.add_by_atomics(job, spec, value, Grid(blocks, spec.threads, spec.shared_bytes))
     if call.indexed:
-        job.check_indices(spec, arguments, early=False)
+        value |= {"dk": target(d_k), "dv": target(d_v), "exactness": None}  # as wide as they really are
+        job.check_indices(spec, job.pack(spec, value), early=False)
     d_k, d_v = (job.converted(x, call.result_type) for x in (d_k, d_v))
     return gradients.finish(job, d_q, d_k, d_v, given)
 

@@ -149,6 +149,7 @@ class ListedBackwardSpec(Spec):
     stack: int = 1
     listed: bool = True
     mapped: bool = False
+    exact: bool = False  # see exact_sums.cuh
 
     kernel = "listed_backward"
 

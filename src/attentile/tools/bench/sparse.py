@@ -96,7 +96,8 @@ def _race(
 
 def _latent(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """The keys' gradient takes in that of the values. `v` lends its width, and must be in the graph all the same."""
-    return attentile.attention(q, k + 0 * v[:, :1, :, :1] if v.requires_grad else k, v.shape[3], **options)
+    out: Tensor = attentile.attention(q, k + 0 * v[:, :1, :, :1] if v.requires_grad else k, v.shape[3], **options)
+    return out
 
 
 def _preparation(problem: Problem, backend: str) -> timing.Call:

@@ -43,10 +43,11 @@ DEV void widen_range(T& low, T& high, T x, bool first) {
 
 DEV void add_term(float* to, float x) { atomicAdd(to, x); }
 // Multiples of a large enough power of two have an exact sum in float64, which is then the same in any order.
-DEV void add_term(double* to, float x, const float* quantum) {
-  const float unit = __ldg(quantum), inverse = __uint_as_float(0x7f000000 - __float_as_uint(unit));
+DEV void add_multiple(double* to, float x, float unit) {
+  const float inverse = __uint_as_float(0x7f000000 - __float_as_uint(unit));
   atomicAdd(to, (double)(fabsf(x) < unit * 0x1p24f ? rintf(x * inverse) * unit : x));
 }
+DEV void add_term(double* to, float x, const float* quantum) { add_multiple(to, x, __ldg(quantum)); }
 
 template <class Sum, class... Quantum>
 DEV void add_over_warp(Sum* to, float x, Quantum... quantum) {

@@ -200,7 +200,7 @@ class Consumer : Warpgroup {
   DEV void dv_alone(const Tile& tile) {
     float dv[DV / 2] = {};
     u32 weights[BM / 4] = {};
-    Pipe<STAGES> owed(shared.d_out_barriers, input.count);
+    Pipe<STAGES> owed(shared.d_out_barriers[0], input.count);
     const auto issue_dv = [&] {
       owed.wait(), issue_add_ab(dv, weights, shared.inputs[owed.stage()].d_out), mma_commit();
     };
@@ -209,10 +209,8 @@ class Consumer : Warpgroup {
       float s[BM / 2], no_dp[BM / 2] = {};
       input.wait();
       const ByQuery lse(shared.lse[stage]);
-      wait_turn();
       issue_abt(s, shared.k, key_offset(), shared.inputs[stage].q), mma_commit();
       issue_dv();
-      pass_turn();
       const bool huge = is_huge();
 
       mma_wait<1>(), pin(s);
@@ -239,7 +237,7 @@ class Consumer : Warpgroup {
       auto& all_ds = next_ds();
       float s[BM / 2], dp[BM / 2];
       u32 ds[BM / 4];
-      Pipe<STAGES> early(shared.d_out_barriers, input.count);
+      Pipe<STAGES> early(shared.d_out_barriers[0], input.count);
       early.wait();
       wait_turn();
       issue_abt(dp, shared.v[0], key_offset(), d_out), mma_commit();
@@ -289,6 +287,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_keys(p, shared);
     if (warp == 1) stream_queries(p, shared);
+    if (warp == 2 && !WITH_DK) stream_d_out(p, shared);
     if (warp == 3 && WITH_DK) clear_unused_rows(p);
     if (warp >= 2 && WITH_DK) CLEARED ? add_dq(p, shared, warp - 2) : sum_dq(p, shared, warp - 2);
   } else {

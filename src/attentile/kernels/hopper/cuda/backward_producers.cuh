@@ -62,18 +62,28 @@ DEV bool read_stats(const Parameters& p, u32 at, int rows, float (&lse)[BM / 32]
   UNROLL for (int i = 0; i < BM / 32; i++) {
     const auto [top, log_sum] = stats[i];
     lse[i] = log_sum == -INF ? INF : fmaf(top, unit, huge ? 0.f : log_sum * (SCORE_HOOK ? 1.f : LOG2E));
-    delta[i] = log_sum == -INF ? 0.f : __ldg(p.delta + at + 32 * i);
+    delta[i] = !WITH_DK || log_sum == -INF ? 0.f : __ldg(p.delta + at + 32 * i);
   }
   return huge;
 }
 
 DEV void load_d_out_apart(const Parameters& p, Shared& shared, const Tile& tile, int start, int head, u32 count) {
-  Pipe<STAGES> pipe(shared.d_out_barriers, count);
+  Pipe<STAGES> pipe(shared.d_out_barriers[0], count);
   auto& to = shared.inputs[pipe.stage()].d_out;
   pipe.wait_free();
   pipe.fill(to.BYTES, [&](u32 barrier) {
     p.d_out.load(to, barrier, tile.inner, start, head);
     if (STAGES == 1) p.q.prefetch<D>(tile.inner, start, head);  // which will have little time to arrive
+  });
+}
+
+// For dV alone, d_out comes free a step after q. A warp of its own waits for that, so that q need not.
+DEV void stream_d_out(const Parameters& p, Shared& shared) {
+  u32 count = 0;
+  shared.queue.for_each([&](const Tile& tile) {
+    for_each_step(p, tile, [&](const Walk&, int block, int head, bool) {
+      load_d_out_apart(p, shared, tile, block * BM, head, count++);
+    });
   });
 }
 
@@ -101,7 +111,6 @@ DEV void stream_queries(const Parameters& p, Shared& shared) {
         if (!APART) p.d_out.load(shared.inputs[stage].d_out, barrier, tile.inner, start, head);
         if (STREAMED) p.bias.load(shared.bias[stage], barrier, {tile.sequence}, start, head, tile.row);
       });
-      if (!WITH_DK) load_d_out_apart(p, shared, tile, start, head, pipe.count - 1);
       appetite.loaded(walk);
       if (!WITH_DK) return;
       auto last = dq_tasks(pipe.count - 1);

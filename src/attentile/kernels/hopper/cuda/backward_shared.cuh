@@ -40,20 +40,20 @@ struct Shared {
   Queue queue;
   Ring<DqTask, 8> dq_tasks;
   Barriers<1> k_barriers, v_barriers;
-  Barriers<STAGES> step_barriers;   // of q, d_out, bias, lse and delta together,
-  Barriers<STAGES> d_out_barriers;  // but for a d_out that is APART
-  Barriers<2> dq_barriers;          // full: the ticket is there, and dq is free
+  Barriers<STAGES> step_barriers;                       // of q, d_out, bias, lse and delta together,
+  Optional<APART, Barriers<STAGES>, 1> d_out_barriers;  // but for a d_out that is APART
+  Barriers<2> dq_barriers;                              // full: the ticket is there, and dq is free
   u64 ds_written;
   u64 dq_sent[2];  // TALL: the stage may be loaded again
   Ticket tickets[2];
   bool huge[STAGES];  // see `read_stats`
 
   DEV void init(const Plan& plan) {
-    queue.init(1 + CONSUMER_WARPS, plan), dq_tasks.barriers.init(1, 2);
+    queue.init(1 + !WITH_DK + CONSUMER_WARPS, plan), dq_tasks.barriers.init(1, 2);
     k_barriers.init(1, CONSUMER_WARPS), v_barriers.init(1, CONSUMER_WARPS);
     step_barriers.init(1, CONSUMER_WARPS), dq_barriers.init(1, CONSUMER_WARPS);
     barrier_init(address(&ds_written), CONSUMER_WARPS);
-    if (APART) d_out_barriers.init(1, CONSUMER_WARPS);
+    if (APART) d_out_barriers[0].init(1, CONSUMER_WARPS);
     if (TALL) barrier_init(address(&dq_sent[0]), 1), barrier_init(address(&dq_sent[1]), 1);
   }
 

@@ -11,9 +11,7 @@ class Warpgroup {
         k(shared.k_barriers),
         v(shared.v_barriers),
         input(shared.step_barriers),
-        outlet(shared) {
-    if (group == 1) pass_turn();
-  }
+        outlet(shared) {}
 
  protected:
   const Parameters& p;
@@ -27,12 +25,12 @@ class Warpgroup {
   DEV int key_offset() const { return 64 * group; }
   DEV Matrix<BN, BM>& next_ds() const { return shared.ds[ds_count % DS_STAGES]; }
 
-  // The second warpgroup starts a step's products after the first. Where dS does not hold that one back, turns do.
+  // The second warpgroup starts a step's products after the first.
   DEV void wait_turn() const {
-    if (GROUPS == 2 && (group == 1 || !WITH_DK)) named_sync(2 - group, 256);
+    if (GROUPS == 2 && group == 1) named_sync(1, 256);
   }
   DEV void pass_turn() const {
-    if (GROUPS == 2 && (group == 0 || !WITH_DK)) named_arrive(1 + group, 256);
+    if (GROUPS == 2 && group == 0) named_arrive(1, 256);
   }
 
   DEV bool is_huge() const { return uniform(shared.huge[input.stage()]); }

@@ -178,13 +178,17 @@ DEV void widen_block(Matrix<BN, COLUMNS>& to, const uint4 (&raw)[4][K_ROUNDS + V
   }
 }
 
-// Latent FP8 keys wait in the registers, a whole block of them: a thread asks for each of its rows as soon as it has
-// widened the last block's. They serve as the values too, so the weights keep the queries' type. Rows past the
-// sequence's end repeat its last key.
+// Latent FP8 keys wait in the registers, half a block of them, and the next block in L2. A thread asks for one of its
+// rows whenever it has widened another. They serve as the values too, so the weights keep the queries' type. Rows past
+// the sequence's end repeat its last key.
 class HeldBlock {
  public:
   DEV HeldBlock(const Parameters& p, const uint4* first) : p(p), own(first) {
     UNROLL for (int i = 0; i < ROWS; i++) fetch(own, i);
+  }
+
+  DEV void ask_for(const uint4* next) const {
+    if (lane() < 16) bulk_prefetch(next, p.dim);
   }
 
   DEV void widen(Matrix<BN, D>& to, const uint4* next) {
@@ -197,7 +201,7 @@ class HeldBlock {
   }
 
  private:
-  static constexpr int ROWS = 2;
+  static constexpr int ROWS = 2;                            // of a thread's four
   static constexpr int ROUNDS = LATENT ? K_ROUNDS - 1 : 1;  // whole ones. Half of one is left.
   const Parameters& p;
   const uint4* own;
@@ -280,6 +284,7 @@ DEV void load(const Parameters& p, Shared& shared) {
       HeldBlock held(p, locator.next());
       NO_UNROLL for (int left = end - first; left > 0; left--) {
         const uint4* const next = locator.next();
+        held.ask_for(next);
         pipe.wait_free(), held.widen(shared.k[pipe.stage()], next), pipe.publish();
       }
     } else {

@@ -108,6 +108,9 @@ DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
                "l"(from), "r"(bytes), "r"(barrier)
                : "memory");
 }
+DEV void bulk_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
 DEV void bulk_store(float4* to, u32 from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                : "memory");
@@ -147,5 +150,6 @@ DEV uint2 widen_fp8(u32 four) {
       : "r"(four));
   if constexpr (!BRAIN) return pairs;
   const float2 low = unpack<false>(pairs.x), high = unpack<false>(pairs.y);
-  return {pack(low.x, low.y), pack(high.x, high.y)};
+  const auto tops = [](float2 x) { return __byte_perm(__float_as_uint(x.x), __float_as_uint(x.y), 0x7632); };
+  return {tops(low), tops(high)};  // nothing is left to round
 }

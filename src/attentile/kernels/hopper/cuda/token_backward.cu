@@ -4,6 +4,7 @@
 //
 // The first warpgroup computes the scores and the second dP. Then they divide the columns of the gradients.
 #include "delta.cuh"
+#include "exact_sums.cuh"
 #include "matrix.cuh"
 #include "pipeline.cuh"
 
@@ -15,6 +16,7 @@ struct Parameters {
   int room;
   Target dq, dk, dv;         // dv stays zero
   float4* sums;              // [row of k][key head][D / 4], with the columns in their `gathered` order; starts at zero
+  Exactness exactness;       // if EXACT, and then the sums are doubles
   const float2* stats;       // (entries, heads, rows): see front/softmax_stats.py
   const float* d_lse;        // likewise; may be null
   float* delta;              // likewise
@@ -51,7 +53,7 @@ DEV void gather(Matrix<64, COLUMNS>& to, const uint4* anywhere, int dim, Locate 
 template <int GROUP>
 class Half {
  public:
-  DEV Half(const Parameters& p, Shared& shared) : p(p), shared(shared) {
+  DEV Half(const Parameters& p, Shared& shared) : p(p), shared(shared), exact(p.exactness, 0, p.sums) {
     const u32 group = p.layout.group, parts = ceil_div(group, 64), number = blockIdx.x / parts / p.dk.heads;
     key_head = blockIdx.x / parts % p.dk.heads, first_head = key_head * group + blockIdx.x % parts * 64;
     heads = group - blockIdx.x % parts * 64;
@@ -76,9 +78,11 @@ class Half {
       mma_commit(), mma_wait<0>(), pin(dq), pin(dq_end), meet();
       if (start + BN < count) load_keys(next);
 
-      NO_UNROLL for (int panel = 4 * GROUP; panel < 4 * GROUP + 4; panel++) add_to_keys<true>(panel, own);
-      if (GROUP == 0) add_to_keys<false>(DV / 64, own);
+      NO_UNROLL for (int column = DV / 2 * GROUP; column < DV / 2 * (GROUP + 1); column += 128)
+          add_to_keys<128>(column, own);
+      if (GROUP == 0) add_to_keys<D - DV>(DV, own);
     }
+    exact.finish();
     UNROLL for (int r = 0; r < 2; r++) {
       const int row = own_row(r) < heads ? 0 : 1, head = first_head + own_row(r);
       p.dq.store(dq, r, p.scale, query, row, head, DV / 2 * GROUP);
@@ -89,6 +93,7 @@ class Half {
  private:
   const Parameters& p;
   Shared& shared;
+  ExactSum exact;
   Span query;
   int key_head, first_head, heads;  // `heads` counts on to the end of their group
   const int* list;
@@ -144,21 +149,37 @@ class Half {
     meet();
   }
 
-  // One panel of the step's dK, and if VALUES, of its dV.
-  template <bool VALUES>
-  DEV void add_to_keys(int panel, int2 rows) const {
-    float x[32];
-    issue_atb<false>(x, shared.ds, 0, shared.q, 64 * panel), mma_commit(), mma_wait<0>(), pin(x);
-    UNROLL for (int i = 0; i < 32; i++) x[i] *= p.scale;
-    if (VALUES) issue_atb<true>(x, shared.weights, 0, shared.d_out, 64 * panel), mma_commit(), mma_wait<0>(), pin(x);
+  // WIDTH columns of the step's dK, and of its dV unless they are those that the values lack.
+  template <int WIDTH>
+  DEV void add_to_keys(int column, int2 rows) {
+    float x[WIDTH / 2];
+    issue_atb<false>(x, shared.ds, 0, shared.q, column), mma_commit(), mma_wait<0>(), pin(x);
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) x[i] *= p.scale;
+    if (WIDTH > D - DV)
+      issue_atb<true>(x, shared.weights, 0, shared.d_out, column), mma_commit(), mma_wait<0>(), pin(x);
+
+    // The lanes of two rows trade halves, so that each atomic covers whole cache lines.
+    const bool odd = lane() & 4;
     UNROLL for (int r = 0; r < 2; r++) {
-      const int row = r ? rows.y : rows.x;
-      float4* const to = p.sums + (u64)row * (D / 4) + 16 * panel + lane() % 4;
-      UNROLL for (int j = 0; j < 4 && row >= 0; j++) {
-        const float* const own = x + 8 * j + 2 * r;
-        add_vector(to + 4 * j, float4{own[0], own[1], own[4], own[5]});
+      const int row = r ? rows.y : rows.x, other = __shfl_xor_sync(WARP, row, 4);
+      UNROLL for (int start = 0; start < WIDTH; start += 32) {
+        float upper[4], lower[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+          const float* const own = x + start / 2 + 2 * r + i / 2 * 4 + i % 2;
+          const float traded = __shfl_xor_sync(WARP, odd ? own[0] : own[8], 4);
+          upper[i] = odd ? traded : own[0], lower[i] = odd ? own[8] : traded;
+        }
+        add(odd ? other : row, column + start, upper), add(odd ? row : other, column + start, lower);
       }
     }
+  }
+
+  // Eight lanes add 32 columns to a row of the sums.
+  DEV void add(int row, int column, const float (&x)[4]) {
+    if (row < 0) return;
+    float4* const to = p.sums + (u64)row * (D / 4) + column / 4 + lane() % 8;
+    if (!EXACT) add_vector(to, vector(x, 0));
+    UNROLL for (int i = 0; i < 4 && EXACT; i++) exact.add(&to->x + i, x[i]);
   }
 };
 
@@ -176,7 +197,10 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS) finish(const __grid
   const u64 item = (u64)blockIdx.x * HELPER_THREADS + threadIdx.x, row = item / (D / 4);
   const int column = item % (D / 4) * 4;
   if (row >= p.key_rows || column >= p.dk.dim) return;
-  const float* const sums = (const float*)p.sums + row * D;
-  const float2 low = *(const float2*)(sums + gathered(column)), high = *(const float2*)(sums + gathered(column + 2));
-  store_four(p.dk.data + (row * p.dk.dim + column) * p.dk.item_bytes, {low.x, low.y, high.x, high.y}, p.dk.item_bytes);
+  const auto sum = [&](int i) {
+    const u64 index = row * D + gathered(column + i);
+    return EXACT ? (float)((const double*)p.sums)[index] : ((const float*)p.sums)[index];
+  };
+  store_four(p.dk.data + (row * p.dk.dim + column) * p.dk.item_bytes, {sum(0), sum(1), sum(2), sum(3)},
+             p.dk.item_bytes);
 }

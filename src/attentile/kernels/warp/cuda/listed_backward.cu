@@ -1,6 +1,7 @@
 // The backward of a Selection. A thread block keeps a tile of queries with their dQ, and streams the keys of their
 // list. Any other tile may have chosen the same keys, so each step adds its share of dK and dV to fp32 sums by atomics.
 #include "checks.cuh"
+#include "exact_sums.cuh"
 #include "lists.cuh"
 #include "mask.cuh"
 #include "packed_rows.cuh"
@@ -14,6 +15,7 @@ struct Parameters {
   Packing packing;
   Lists lists;
   Target dq, dk, dv;    // the last two start at zero
+  Exactness exactness;  // if EXACT
   const float2* stats;  // (entries, heads, rows): see front/softmax_stats.py
   const float* d_lse;   // likewise; may be null
   float scale;
@@ -87,11 +89,12 @@ DEV void differentiate(const Parameters& p, const Tile& tile, const Row (&rows)[
     dp[i] = weights[i] * fmaf(dp[i], kept, -rows[half(i)].delta);
   }
   if (!SCORE_HOOK) return;
+  const bool adds = !(EXACT && p.exactness.measures);
 
   // Where the weight is 0, a derivative may be anything.
   const auto through_hook = [&](int i, float& ds, float weight, float product) {
     const Site at = site(i);
-    p.hooks.add_gradients(at, product, p.scale, ds, weight != 0.f, sums);
+    p.hooks.add_gradients(at, product, p.scale, ds, adds && weight != 0.f, sums);
     ds = weight == 0.f ? 0.f : ds * p.hooks.slope(at, product, p.scale);
   };
   for_each_score<SCORES>(through_hook, dp, weights, products);
@@ -100,8 +103,8 @@ DEV void differentiate(const Parameters& p, const Tile& tile, const Row (&rows)[
 
 // Adds `factor * by_key.T @ by_query` to the rows of the block's keys. The warps share out its pieces.
 template <int COLUMNS>
-DEV void add_to_keys(const Target& sum, Matrix<BN> by_key, Matrix<COLUMNS> by_query, float factor, Span keys, int head,
-                     u32 table) {
+DEV void add_to_keys(const Target& sum, ExactSum& exact, Matrix<BN> by_key, Matrix<COLUMNS> by_query, float factor,
+                     Span keys, int head, u32 table) {
   constexpr int WIDTH = COLUMNS % 64 == 0 ? 64 : COLUMNS % 32 == 0 ? 32 : 16, ACROSS = COLUMNS / WIDTH;
   NO_UNROLL for (int piece = uniform(threadIdx.x / 32); piece < BN / 16 * ACROSS; piece += WARPS) {
     const int first = piece / ACROSS * 16, column = piece % ACROSS * WIDTH;
@@ -109,8 +112,11 @@ DEV void add_to_keys(const Target& sum, Matrix<BN> by_key, Matrix<COLUMNS> by_qu
     add_product<BM>(x, Columns<BN, true>(by_key, first), by_query, column);
     UNROLL for (int r = 0; r < 2; r++) {
       const int key = listed_key(table, first + 8 * r + lane() / 4);
-      sum.for_each_pair<WIDTH / 2>(keys, key < 0 ? keys.length : key, head, column,
-                                   [&](int j, float2* to) { add_pair(to, Target::scaled_pair(x[0], j, r, factor)); });
+      sum.for_each_pair<WIDTH / 2>(keys, key < 0 ? keys.length : key, head, column, [&](int j, float2* to) {
+        const float2 pair = Target::scaled_pair(x[0], j, r, factor);
+        if (!EXACT) return add_pair(to, pair);
+        exact.add(&to->x, pair.x), exact.add(&to->y, pair.y);
+      });
     }
   }
 }
@@ -142,6 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) listed_backward(co
   }
   const Row rows[2] = {{p, tile, first + lane() / 4}, {p, tile, first + 8 + lane() / 4}};
   float dq[1][D / 2] = {};
+  ExactSum of_dk(p.exactness, 0, p.dk.data), of_dv(p.exactness, 1, p.dv.data);
   NO_UNROLL for (int block = 0; block < end; block++) {
     const u32 table = shared.table(block);
     await_copies(), __syncthreads();
@@ -154,9 +161,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) listed_backward(co
 
     __syncthreads();
     if (block + 1 < end) load_keys(block + 1);
-    add_to_keys(p.dv, shared.weights, shared.d_out, 1.f, tile.inner, key_head, table);
-    add_to_keys(p.dk, shared.ds, shared.q, p.scale, tile.inner, key_head, table);
+    add_to_keys(p.dv, of_dv, shared.weights, shared.d_out, 1.f, tile.inner, key_head, table);
+    add_to_keys(p.dk, of_dk, shared.ds, shared.q, p.scale, tile.inner, key_head, table);
   }
+  of_dk.finish(), of_dv.finish();
   UNROLL for (int r = 0; r < 2; r++) of_width<DIM>(p.dq).store(dq[0], r, p.scale, tile.outer, rows[r].query,
                                                                rows[r].head);
 }
