@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import attentile
-from attentile.front import batches, dispatch, launching, options
+from attentile.front import batches, dispatch, launching, lists, options
 from attentile.front.problem import Problem
 from attentile.front.running import Planned
 from attentile.tools import contest, reference, timing
@@ -87,11 +87,11 @@ def _race(
                 contest.Runner(name, prepare, check, workload.flops(which) * share, workload.bytes(which), True)
             )
         yield contest.Cell(label, workload.dtype, which, chosen, contest.race(runners, device, settings.rounds))
-    if chosen in ("hopper", "warp"):  # the others prepare each list as they reach it
+    if chosen != "cpu":  # whose kernels sort each list as they reach it
         problem = batches.dense(*inputs[:3], workload.causal, None, None, False)
         options.apply(problem, mask=selection)
         seconds = timing.fastest(_preparation(problem, chosen), device, settings.rounds + 1)
-        yield Row(label, {"ms": seconds * 1e3}, "preparing and checking the lists, which the times above include")
+        yield Row(label, {"ms": seconds * 1e3}, "preparing the lists, which the times above include")
 
 
 def _latent(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -101,10 +101,11 @@ def _latent(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def _preparation(problem: Problem, backend: str) -> timing.Call:
-    """The forward's plan without the kernels that attend."""
+    """In a CUDA family, the forward's plan without the kernels that attend."""
     call, device = problem.describe(), problem.q.device
     planned = dispatch.route(call, device, backend).run
-    assert isinstance(planned, Planned)
+    if not isinstance(planned, Planned):
+        return lambda: lists.prepared(problem, lists.places(problem))
     plan = planned.plan(problem)
     plan = plan._replace(launches=tuple(x for x in plan.launches if x.function not in ("forward", "decode", "merge")))
     return functools.partial(launching.OnGpu(call, device, launching.architecture(device), lambda _: plan), problem)
