@@ -133,6 +133,26 @@ def test_huge_values(target, rising):
     target.check(forward_only(case), fp32_scores=True)
 
 
+def with_a_peak_before_the_edge(target: Target) -> Case:
+    """From the last key back, each row meets low scores, one high key, and as high a one at its window's edge.
+
+    That last one moves a stale maximum, which shrinks the row's sum to where nothing looks to have overflowed.
+    """
+    key, jumps = torch.arange(KEYS), torch.tensor([20, 60, 90, 120, 126, 127, 127.5, 128])[:, None]
+    levels = -jumps * ((key != 300) & (key != 100))
+    case = forward_only(with_levels(target, levels, 128, window=(540, 0)))
+    case.q[..., 1:] = 0
+    return case
+
+
+@on_range_targets
+@pytest.mark.parametrize("huge_values", [False, True])
+def test_an_overflow_is_not_hidden_by_a_later_maximum(target, huge_values):
+    case = with_a_peak_before_the_edge(target)
+    case.v *= 1 if not huge_values else 2.0**13 if target.dtype == FP16 else 2.0**110
+    target.check(case, fp32_scores=True)
+
+
 @on_range_targets
 def test_large_values_and_gradients(target):
     case = target.dense(200, 300, causal=True)

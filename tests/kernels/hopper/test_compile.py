@@ -55,6 +55,7 @@ TILES = {
     specs.paired(specs.forward_spec(True, 64, 64)),
     specs.decode_spec(True, 128, 128, prefixes=True),
     specs.PREFIXES,
+    specs.forward_spec(True, 96, 96, paged=True),
     selection.SPEC,
     specs.dv_spec(specs.backward_spec(True, 256, 256)),
     specs.token_backward_spec(True),

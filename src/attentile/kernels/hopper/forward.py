@@ -56,11 +56,11 @@ def add(job: Job, results: Value, few: int, merges: bool = False, any_work: Addr
     tiles.build(arguments)
     grid = Grid(min(work, resident), 128 * (spec.groups + 1), shared_bytes, early=True)
     job.launch(spec, spec.kernel, arguments, grid)
+    if few == 0 and call.indexed:
+        job.check_indices(spec, arguments, early=True)
     if cutting:
         warps = call.queries.slots(rows, call.batch, 1) * cutting["warps"]
         job.launch(spec, "merge", arguments, Grid(ceil_div(32 * warps, HELPER_THREADS), early=True))
-    if few == 0 and call.indexed:
-        job.check_indices(spec, arguments, early=True)
 
 
 def _choose(job: Job, streamed: int | None, merges: bool) -> Filling:

@@ -80,7 +80,8 @@ class ForwardSpec(Spec):
 
     def constants(self) -> dict[str, int]:
         """The output leaves through shared memory, unless a dense bias, a wide head or more stages take the room."""
-        stages = self.q_stages * 64 * self.groups * self.d + self.stages * self.bn * (self.d + self.dv)
+        d, dv = (x + -x % 64 for x in (self.d, self.dv))  # in whole panels
+        stages = self.q_stages * 64 * self.groups * d + self.stages * self.bn * (d + dv)
         room = self.fp8 or 2 * (stages + 4096 * self.groups) < self.shared_bytes
         return super().constants() | {"stage_out": room and self.streamed is None and not self.merges and self.d <= 256}
 

@@ -18,7 +18,7 @@ __all__ = ["CAPABILITIES", "SUPPORTS", "Card", "declines", "leads", "plan", "sta
 SUPPORTS = BASICS | SELECTION | {"quantum"}
 # By the widest head, up to how many keys the short forward beats Hopper's own, whose tiles are 128 by 128.
 _HOPPER_LEAD = {128: 160, 64: 224, 32: 256}
-_HOPPER_TILES = (113, 128, 48), (144, 160, 32), (161, 192, 32)  # see `_fills_one_tile`
+_HOPPER_TILES = (104, 128, 48), (144, 160, 32), (161, 192, 32)  # see `_fills_one_tile`
 
 
 def declines(call: Call, card: Card) -> str | None:

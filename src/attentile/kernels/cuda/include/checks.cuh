@@ -117,12 +117,19 @@ DEV void check_layout(const Layout& layout, const PageTable& table, const Report
   });
 }
 
+// It also calls `also(sequences)` for those that it spoils.
+template <class Also>
 DEV void check_results(const Layout& layout, const PageTable& table, const Report& report, u32 blocks,
-                       const Results& results) {
+                       const Results& results, Also also) {
   check_layout(layout, table, report, blocks, [&](Sequences spoilt) {
     wait_for_last_kernel();
     spoilt.for_each_span(layout.queries, layout.batch, [&](Span rows) { results.fill(rows, true); });
+    also(spoilt);
   });
+}
+DEV void check_results(const Layout& layout, const PageTable& table, const Report& report, u32 blocks,
+                       const Results& results) {
+  check_results(layout, table, report, blocks, results, [](Sequences) {});
 }
 
 DEV void check_gradients(const Layout& layout, const Report& report, const Target& dq, const Target& dk,

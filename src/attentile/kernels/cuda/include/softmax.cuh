@@ -145,6 +145,12 @@ class Softmax {
     exponentiate<2>(s, scale, top);
   }
 
+  // Call after frozen steps. Later ones may move the shift and so shrink the sums, which would hide an overflow.
+  DEV void thaw() {
+    strained = !modest();
+    UNROLL for (int r = 0; r < 2; r++) sum[r] = sum[r] < 0x1p98f ? sum[r] : INF;
+  }
+
   // In fp16, must follow each frozen step: whether one of its weights may overflow.
   DEV bool outgrown() {
     const bool large = uniform(fmaxf(sum[0], sum[1]) >= 0x1p15f);
@@ -168,7 +174,7 @@ class Softmax {
   }
 
   // Whether no weight has outgrown the lag, so that ordinary steps would have done just what frozen ones did.
-  DEV bool modest() const { return sum[0] < 256.f && sum[1] < 256.f; }
+  DEV bool modest() const { return !strained && sum[0] < 256.f && sum[1] < 256.f; }
 
   // Whether frozen steps left a row in range. The shift is a real score, so nothing that matters can underflow.
   template <int C>
@@ -184,4 +190,5 @@ class Softmax {
  private:
   float top[2] = {-INF, -INF}, sum[2] = {0.f, 0.f};  // `sum` covers this thread's columns alone
   float earlier[2];                                  // the sum before a frozen step, until `outgrown`
+  bool strained = false;
 };

@@ -3,10 +3,17 @@
 #include "mask.cuh"
 #include "matrix.cuh"
 
+// The first column that all of HEIGHT outer rows from `row` on keep. Rows past the end do not count.
+template <int HEIGHT>
+DEV int common_start(const Tile& tile, int row) {
+  return min(row + HEIGHT, tile.outer.length) - 1 + tile.lower;
+}
+
 // The blocks of N columns that HEIGHT outer rows from `row` on all keep whole, along with `margin` columns after them.
 template <int N, int HEIGHT = 64>
 DEV Blocks interior(const Tile& tile, int row, int margin) {
-  const int start = max(row + HEIGHT - 1 + tile.lower, 0), stop = min(row + tile.upper + 1, tile.inner.length) - margin;
+  const int start = max(common_start<HEIGHT>(tile, row), 0),
+            stop = min(row + tile.upper + 1, tile.inner.length) - margin;
   return {uniform(max(ceil_div(start, N), tile.first)), uniform(max(stop, 0) / N)};
 }
 
@@ -20,10 +27,10 @@ DEV bool beyond(const Tile& tile, int row, int block) {
 // Whether the band keeps all that the sequence has of a block, for those rows.
 template <int N, int HEIGHT = 64>
 DEV bool only_ends(const Tile& tile, int row, int block) {
-  return uniform(row + HEIGHT - 1 + tile.lower <= block * N && row + tile.upper >= tile.inner.length - 1);
+  return uniform(common_start<HEIGHT>(tile, row) <= block * N && row + tile.upper >= tile.inner.length - 1);
 }
 
-// Sets to -inf the columns from `count` on. For a short sequence, this saves a fifth of the instructions.
+// Sets to -inf the columns from `count` on. Most of a block usually lies before that, and is left alone.
 template <int C>
 DEV void mask_end(float (&s)[C], int count) {
   const int own = count - lane() % 4 * 2;

@@ -33,6 +33,7 @@ class Consumer : Rows {
           softmax.freeze(scale());
           NO_UNROLL do step<true>(tile, walk, false), walk.advance();
           while (walk.block >= whole.first && !walk.partial());
+          softmax.thaw();
         } else {
           step<false>(tile, walk, !whole.contains(walk.block));
           shifted |= is_whole();

@@ -102,9 +102,13 @@ class Rows {
 };
 
 // Follows the main kernel, if the call has index tensors. It reads them while that kernel's last tiles are running.
+// `merge` comes after it, and must leave the spoilt rows alone.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) check(const __grid_constant__ Parameters p) {
   start_next_kernel();
-  check_results(p.layout, p.table, p.report, gridDim.x, p.results);
+  check_results(p.layout, p.table, p.report, gridDim.x, p.results, [&](Sequences spoilt) {
+    const int end = CUT && p.cutting.counts ? min(spoilt.end, p.layout.batch) : 0;
+    NO_UNROLL for (int sequence = spoilt.first + lane(); sequence < end; sequence += 32) p.cutting.counts[sequence] = 1;
+  });
   wait_for_last_kernel();
 }
 
