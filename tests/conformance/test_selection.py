@@ -7,7 +7,21 @@ import random
 import paged_harness
 import pytest
 import torch
-from harness import CPU, CPU_BF16, CPU_FP16, TILED, TILED_CUDA, WARP, WARP_FP32, Target, assert_identical, capture, on
+from harness import (
+    CPU,
+    CPU_BF16,
+    CPU_FP16,
+    TILED,
+    TILED_CUDA,
+    WARP,
+    WARP_FP16,
+    WARP_FP32,
+    Target,
+    assert_identical,
+    capture,
+    on,
+    params,
+)
 from selections import check, draw_lists, draw_packed, packed_poison, spell_out
 from variant_oracle import normal
 
@@ -107,6 +121,41 @@ def test_packed(target, seed):
     selection = Selection(as_given(draw, indices, target), key_block=key_block)
     sinks, nan = normal(target, fields["heads"]), packed_poison(table, [0] * 4, keys, case.k)
     check(target, case, selection, table.to(target.device), sinks, options=lambda x: {"sinks": x}, nan=nan)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *params(WARP, WARP_FP16, dataclasses.replace(WARP, card=(8, 9))),
+        pytest.param(Target("warp", "cpu", torch.bfloat16, (9, 0)), id="model", marks=pytest.mark.slow),
+    ],
+    indirect=True,
+)
+def test_blocks_for_each_query(target):
+    """As in NSA and MoBA, for which a GPU gathers each block's queries, 2,048 rows at a time."""
+    fields = (
+        {"heads": 6, "kv_heads": 1, "dim": 128, "dim_v": 80}
+        if target.card
+        else {"heads": 32, "kv_heads": 2, "dim": 128}
+    )
+    for seed in range(2 if target.modelled else 6):
+        draw, key_block = random.Random(seed), 64 * (1 + seed // 2 % 2)
+        band = {"causal": seed % 3 == 0, "window": (100, 9) if seed == 4 else None}
+        list_heads = fields["heads"] if seed > 3 else fields["kv_heads"]
+        queries, keys, tail = [40, 0, 30], [150, 9, 200], 2 if target.modelled else 0
+        queries[0] += 0 if target.modelled else 2000
+        case = target.packed(queries, keys, tail=tail, seed=seed, **fields, **band)
+        indices, table = draw_packed(draw, fields["heads"], queries, keys, tail, 2, list_heads, key_block)
+        selection, nan = (
+            Selection(indices.to(target.device), key_block=key_block),
+            packed_poison(table, [0] * 3, keys, case.k),
+        )
+        check(target, case, selection, table.to(target.device), nan=nan)
+        if target.modelled:
+            continue
+        case, indices = target.dense(2100, 300, seed=seed, **fields, **band), draw_lists(draw, 1, [3] * 2100, 2)[None]
+        kept = spell_out(indices, fields["heads"], 2100, 300, 1, key_block).to(target.device).expand(2, -1, -1, -1)
+        check(target, case, Selection(indices.to(target.device), key_block=key_block), kept)
 
 
 def check_paged(target, seed, fp8=False, functions=False):

@@ -9,6 +9,7 @@ from harness import BF16, Target, assert_identical, forward_only, on
 from paged_harness import paged
 
 import attentile
+from attentile.front import faults
 from attentile.kernels.cuda import source
 
 pytestmark = pytest.mark.slow
@@ -72,3 +73,13 @@ def test_the_model_shows_a_fault(target, monkeypatch, line, fault, symptom):
     monkeypatch.setattr(gpu_model, "_library", functools.cache(gpu_model._library.__wrapped__))
     with pytest.raises(AssertionError, match=symptom):
         target.check(forward_only(target.dense(128, 2000, **ONE_HEAD)))
+
+
+@on(dataclasses.replace(MODEL, dim=256, cuts=3))
+def test_the_merge_leaves_the_rows_of_a_bad_sequence_spoilt(target):
+    call = paged(target, 40, [400, 400], heads=2, kv_heads=1)
+    call.table[1, 3] = 10**6
+    out = call.run().out.view(2, -1)
+    assert out[0].isfinite().all() and out[1].isnan().all()
+    with pytest.raises(ValueError, match="outside the pool for sequence 1"):
+        faults.raise_reported()

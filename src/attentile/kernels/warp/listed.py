@@ -1,5 +1,6 @@
 """Plans what is special to a Selection: tiles whose rows share a list, and the backward over them. See lists.cuh."""
 
+import math
 from typing import NamedTuple
 
 from attentile.core.call import Call
@@ -7,7 +8,7 @@ from attentile.core.plan import Plan
 from attentile.kernels.cuda import gradients, selection
 from attentile.kernels.cuda.job import Grid, Value, ceil_div, exponent_terms, target
 from attentile.kernels.warp.job import Job, divisor, numbering
-from attentile.kernels.warp.specs import ListedBackwardSpec
+from attentile.kernels.warp.specs import ChoosersSpec, ListedBackwardSpec
 from attentile.variants import graph
 
 
@@ -59,9 +60,10 @@ def lists(job: Job, tiles: Tiling) -> Value:
 
 
 def plan_backward(job: Job) -> Plan:
-    call, given = job.call, gradients.inputs(job)
+    call, given, choosers = job.call, gradients.inputs(job), _choosers(job)
+    traits = job.traits | {"exact": call.deterministic, "keys_apart": choosers is not None}
     sizes = [(x, bn) for x in warps(job) for bn in ((64, 32, 16) if x > 1 and job.width <= 64 else (32, 16))]
-    specs = [ListedBackwardSpec(**job.traits, warps=x, bn=bn, exact=call.deterministic) for x, bn in sizes]
+    specs = [ListedBackwardSpec(**traits, warps=x, bn=bn) for x, bn in sizes]
     spec = max(specs, key=lambda x: min(job.card.blocks_that_fit(x.shared_bytes), 2))
     tiles = tiling(job, spec.outer_rows)
     order, blocks = number(job, tiles, call.q.shape[2] // tiles.fan)
@@ -74,13 +76,48 @@ def plan_backward(job: Job) -> Plan:
         **{"tiles": order, "sharers": divisor(call.group // tiles.fan), "lists": lists(job, tiles)},
         **{"packing": {"fan": divisor(tiles.fan), "height": tiles.height}, **given.by_row, **exponent_terms(call)},
         **{"dq": target(d_q), "dk": target(d_k) | {"item_bytes": 4}, "dv": target(d_v) | {"item_bytes": 4}},
+        "choosers": choosers,
     }
     gradients.add_by_atomics(job, spec, value, Grid(blocks, spec.threads, spec.shared_bytes))
+    if choosers:
+        _add_keys_apart(job, value)
     if call.indexed:
         value |= {"dk": target(d_k), "dv": target(d_v), "exactness": None}  # as wide as they really are
         job.check_indices(spec, job.pack(spec, value), early=False)
     d_k, d_v = (job.converted(x, call.result_type) for x in (d_k, d_v))
     return gradients.finish(job, d_q, d_k, d_v, given)
+
+
+def _choosers(job: Job) -> Value:
+    """The struct `Choosers`, or None unless dK and dV are to have a kernel that gathers queries.
+
+    That adds to their sums far less often. Its bits must take no more memory than q does.
+    """
+    call = job.call
+    assert call.selection is not None
+    (entries, rows, heads, _), blocks = call.q.shape, ceil_div(call.key_rows, call.key_block)
+    shape = entries, call.selection.shape[1], blocks, ceil_div(rows, 32)
+    suits = job.plain and not job.fp32 and job.width <= 128 and not job.card.turing and not call.deterministic
+    suits &= call.query_block == 1 and call.key_block % 64 == 0 and call.keys.positions is None
+    if not suits or 2 * math.prod(shape) > call.q.size:
+        return None
+    bits, records = (
+        job.buffer("choosers", "int32", *shape, fill=0),
+        job.buffer("rows", "float32", entries, rows, heads, 4),
+    )
+    return {"bits": bits.address(), "rows": records.address(), "blocks": blocks, "words": shape[3]}
+
+
+def _add_keys_apart(job: Job, first: Value) -> None:
+    """`first` is the value of the arguments of the kernel for dQ."""
+    call, warpgroups = job.call, job.card.warpgroups
+    spec = ChoosersSpec(**job.traits, warpgroups=warpgroups, bm=64 if warpgroups else 32)
+    fan = math.gcd(_sharing_heads(job), spec.bm)
+    order, count = job.number(call.keys, call.key_rows, spec.bn, call.q.shape[2] // fan)
+    names = "q", "k", "v", "d_out", "layout", "lists", "choosers", "dk", "dv", *exponent_terms(call)
+    own = {"tiles": order, "tile_count": divisor(count), "fan": divisor(fan), "sharers": divisor(call.group // fan)}
+    grid = Grid(count * ceil_div(call.q.shape[1], spec.stretch), spec.threads, spec.shared_bytes)
+    job.launch(spec, spec.kernel, job.pack(spec, {name: first[name] for name in names} | own), grid)
 
 
 def _sharing_heads(job: Job) -> int:

@@ -46,6 +46,12 @@ class Spec(CudaSpec):
         vectors = columns // (4 if self.fp32 else 8)
         return 16 * (vectors | 1 if vectors % 8 else vectors)
 
+    def group_products(self, widths: set[int]) -> dict[str, str]:
+        """The header with Hopper's products of these widths, which is nearly empty without `warpgroups`."""
+        element, used = "bf16" if self.bf16 else "f16", sorted(widths) if self.warpgroups else []
+        wrappers = "".join(wgmma.wrappers(x, element, element, 8 * self.pitch(self.d)) for x in used)
+        return {"wgmma.cuh": f"#define HAS_WARPGROUPS {int(self.warpgroups)}\n{wrappers}"}
+
     def constants(self) -> dict[str, int]:
         return super().constants() | {"shared_bytes": self.shared_bytes}
 
@@ -80,10 +86,7 @@ class ShortSpec(ForwardSpec):
     kernel = "forward_short"
 
     def headers(self) -> dict[str, str]:
-        widths = sorted({self.dv, *range(self.grain, self.bn + 1, self.grain)}) if self.warpgroups else []
-        element = "bf16" if self.bf16 else "f16"
-        wrappers = "".join(wgmma.wrappers(x, element, element, 8 * self.pitch(self.d)) for x in widths)
-        return {"wgmma.cuh": f"#define HAS_WARPGROUPS {int(self.warpgroups)}\n{wrappers}"}
+        return self.group_products({self.dv, *range(self.grain, self.bn + 1, self.grain)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +153,7 @@ class ListedBackwardSpec(Spec):
     listed: bool = True
     mapped: bool = False
     exact: bool = False  # see exact_sums.cuh
+    keys_apart: bool = False  # whether a ChoosersSpec's kernel computes dK and dV
 
     kernel = "listed_backward"
 
@@ -161,6 +165,30 @@ class ListedBackwardSpec(Spec):
     def shared_bytes(self) -> int:
         rows, pitches = self.outer_rows, self.pitch(self.d) + self.pitch(self.dv)
         return (rows + self.bn) * pitches + 2 * rows * self.pitch(self.bn) + 8 * self.bn
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoosersSpec(Spec):
+    bm: int  # gathered rows to a step
+    stretch: int = 2048  # rows of q to a thread block
+    bn: int = 64
+    warps: int = 4
+    stack: int = 1
+    mapped: bool = False
+
+    kernel = "choosers_backward"
+    keys_outer = True
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return (self.bn + 2 * self.bm) * (self.pitch(self.d) + self.pitch(self.dv)) + 32 * self.bm + 4 * self.stretch
+
+    def headers(self) -> dict[str, str]:
+        return self.group_products({self.bm, self.d, self.dv})
 
 
 def kernel_dim(dim: int) -> int:

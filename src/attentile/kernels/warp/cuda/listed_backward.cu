@@ -1,5 +1,6 @@
 // The backward of a Selection. A thread block keeps a tile of queries with their dQ, and streams the keys of their
 // list. Any other tile may have chosen the same keys, so each step adds its share of dK and dV to fp32 sums by atomics.
+// If KEYS_APART, it leaves those to choosers_backward.cu.
 #include "checks.cuh"
 #include "exact_sums.cuh"
 #include "lists.cuh"
@@ -15,6 +16,7 @@ struct Parameters {
   Packing packing;
   Lists lists;
   Target dq, dk, dv;    // the last two start at zero
+  Choosers choosers;    // if KEYS_APART
   Exactness exactness;  // if EXACT
   const float2* stats;  // (entries, heads, rows): see front/softmax_stats.py
   const float* d_lse;   // likewise; may be null
@@ -58,6 +60,11 @@ struct Row {
     const float2 stats = query < span.length ? __ldg(p.stats + index) : float2{0.f, -INF};
     if (stats.y == -INF) return;
     top = stats.x, log_sum = stats.y * LOG2E, delta = sum - (p.d_lse ? __ldg(p.d_lse + index) : 0.f);
+  }
+
+  DEV void keep(const Parameters& p, Span span) const {
+    const u32 index = ((u32)span.entry * p.layout.queries.rows + span.start + query) * p.layout.heads + head;
+    if (query < span.length && lane() % 4 == 0) p.choosers.rows[index] = {top, log_sum, delta, __int_as_float(query)};
   }
 };
 
@@ -147,6 +154,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) listed_backward(co
     list.tabulate(shared.table(0), 0), __syncthreads(), load_keys(0);
   }
   const Row rows[2] = {{p, tile, first + lane() / 4}, {p, tile, first + 8 + lane() / 4}};
+  if (KEYS_APART) {
+    list.tell(p.choosers, tile, p.packing.head(tile, 0));
+    UNROLL for (const Row& row : rows) row.keep(p, tile.outer);
+  }
   float dq[1][D / 2] = {};
   ExactSum of_dk(p.exactness, 0, p.dk.data), of_dv(p.exactness, 1, p.dv.data);
   NO_UNROLL for (int block = 0; block < end; block++) {
@@ -157,10 +168,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) listed_backward(co
     set_product<BN>(s, rows_of(shared.q, first), shared.k), set_product<BN>(dp, rows_of(shared.d_out, first), shared.v);
     differentiate(p, tile, rows, table, s[0], dp[0]);
     add_product<BN>(dq, registers_of(dp), shared.k);
-    store_accumulator(shared.weights, s[0], first), store_accumulator(shared.ds, dp[0], first);
+    if (!KEYS_APART) store_accumulator(shared.weights, s[0], first), store_accumulator(shared.ds, dp[0], first);
 
     __syncthreads();
     if (block + 1 < end) load_keys(block + 1);
+    if (KEYS_APART) continue;
     add_to_keys(p.dv, of_dv, shared.weights, shared.d_out, 1.f, tile.inner, key_head, table);
     add_to_keys(p.dk, of_dk, shared.ds, shared.q, p.scale, tile.inner, key_head, table);
   }

@@ -15,6 +15,17 @@ struct Lists {
   Divisor key_block;
 };
 
+// The lists turned about, where each query has its own: what listed_backward.cu leaves for choosers_backward.cu.
+struct Choosers {
+  u32* bits;     // (entries, heads of the lists, blocks, words): a bit for each row of q that chose the block
+  float4* rows;  // (entries, rows, heads): top, log-sum in base 2, delta, and the query's number in its sequence
+  int blocks, words;
+
+  DEV u32* of(const Lists& lists, int entry, int head, int block) const {
+    return bits + (((i64)entry * lists.heads + lists.sharers.quotient(head)) * blocks + block) * words;
+  }
+};
+
 constexpr int TABLE_BYTES = LISTED ? 2 * BN * 4 : 0;  // this block's and the next one's
 
 class List {
@@ -48,6 +59,14 @@ class List {
       const int within = lists.key_block.take(place);
       const i64 key = place < count ? (i64)__ldg(blocks + place) * lists.key_block.value + within - origin : -1;
       store_word(table + 4 * column, key >= 0 && key < keys ? key : -1);
+    }
+  }
+
+  // Run by the whole thread block, for a tile of one query.
+  DEV void tell(const Choosers& choosers, const Tile& tile, int head) const {
+    const u32 row = tile.outer.start + tile.row;
+    NO_UNROLL for (int place = threadIdx.x; place < count; place += blockDim.x) {
+      atomicOr(choosers.of(lists, tile.outer.entry, head, __ldg(blocks + place)) + row / 32, 1u << row % 32);
     }
   }
 
