@@ -1,7 +1,7 @@
 """Plans what is special to a Selection: tiles whose rows share a list, and the backward over them. See lists.cuh."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attentile.core.call import Call
 from attentile.core.plan import Plan
@@ -61,7 +61,7 @@ def lists(job: Job, tiles: Tiling) -> Value:
 
 def plan_backward(job: Job) -> Plan:
     call, given, choosers = job.call, gradients.inputs(job), _choosers(job)
-    traits = job.traits | {"exact": call.deterministic, "keys_apart": choosers is not None}
+    traits: dict[str, Any] = job.traits | {"exact": call.deterministic, "keys_apart": choosers is not None}
     sizes = [(x, bn) for x in warps(job) for bn in ((64, 32, 16) if x > 1 and job.width <= 64 else (32, 16))]
     specs = [ListedBackwardSpec(**traits, warps=x, bn=bn) for x, bn in sizes]
     spec = max(specs, key=lambda x: min(job.card.blocks_that_fit(x.shared_bytes), 2))
