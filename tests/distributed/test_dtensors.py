@@ -136,7 +136,7 @@ def check_pages(mesh):
     q, pages, scales = torch.randn(4, 2, 4, 8), torch.randn(9, 4, 2, 8).to(torch.float8_e4m3fn), torch.rand(4, 2)
     table, lengths = torch.randint(9, (4, 3)), torch.tensor([12, 3, 7, 9])
     options = {"causal": True, "k_scale": scales, "evicted": lengths // 2, "mask": lambda b, h, i, j: j % 4 != b}
-    options["backend"] = "tiled"
+    options |= {"backend": "tiled", "shared_prefixes": True}
     expected = attentile.attention_paged(q, pages, pages, table, lengths, **options)
     pages = DTensor.from_local(pages.chunk(2, 2)[mesh.get_local_rank(1)], mesh, [WHOLE, HEADS])
     with torch.no_grad(), sending():

@@ -26,6 +26,7 @@ _BATCH, _LENGTH, _HEADS = 0, 1, 2  # dims of q, k, v and the output
 _HANDLED = (
     *("q", "k", "v", "queries", "keys", "variant", "sinks", "seed", "page_table", "q_scale", "k_scale", "v_scale"),
     *("scale", "band", "deterministic", "fp32_results", "dropout_p", "quantize", "spare_multiprocessors", "names"),
+    *("shared_prefixes", "tied"),
 )
 # A field that is not known here may hold indices or tensors of the whole call, so it must not reach a shard.
 _OTHERS = tuple((x.name, x.default) for x in dataclasses.fields(Problem) if x.name not in _HANDLED)
@@ -173,6 +174,7 @@ def _local(problem: Problem, rank: _Rank) -> Problem:
         q=rank.part(problem.q, {_BATCH: rank.batch, _LENGTH: rank.queries, _HEADS: rank.heads}),
         k=rank.key_part(problem.k, keys, _HEADS),
         v=rank.key_part(problem.v, keys, _HEADS),
+        tied=False,  # k and v may have been moved apart
         queries=query_spans,
         keys=query_spans if same_spans else Spans(*[rank.part(x, by_sequence) for x in problem.keys]),
         variant=None if problem.variant is None else _local_variant(problem.variant, rank),
