@@ -199,9 +199,11 @@ class Forward {
     add_values(tile, slice, carry);
   }
 
-  // scores_ = K Q^T; `top` becomes the new maximum.
+  // scores_ = K Q^T; `new_top` becomes the new maximum. Inlined in `step`, GCC 12 keeps some of the bf16 product's sums
+  // on the stack, which can cost a quarter of the forward's speed.
   template <int kWidth>
-  INLINE void score(const State& tile, Slice slice, Vec (&top)[kWidth]) {
+  NOINLINE void score(const State& tile, Slice slice, Vec (&new_top)[kWidth]) {
+    Vec top[kWidth];
     UNROLL for (int v = 0; v < kWidth; ++v) top[v] = tile.top[v];
     float* scores = scores_;
     auto keep = [&](int key, int v, Vec s) INLINED {
@@ -211,6 +213,7 @@ class Forward {
     const Left keys = {keys_at(slot_of(slice)), qk_.word_pitch, 1};
     product<kWidth>(keys, {tile.q, kTile}, slice.begin, slice.end, qk_.steps, ahead_,
                     [&](int key, int v, Vec s, Vec next) INLINED { keep(key, v, s), keep(key + 1, v, next); });
+    UNROLL for (int v = 0; v < kWidth; ++v) new_top[v] = top[v];
   }
 
   // Sets dropped scores to -inf, and takes the maximum again.

@@ -36,11 +36,11 @@ struct KeySums {
   // Gives `prefetcher` the rows that `add` will touch: at most 2 * kBlock.
   template <int kCapacity>
   INLINE void announce(Prefetcher<kCapacity>& prefetcher, const Stream& stream, i64 block, Shape shape) const {
-    for (i64 key = block * kBlock; key < lesser((block + 1) * kBlock, stream.keys.length); ++key) {
-      Row row = stream.key_row(result, key);
-      prefetcher.add(row.data, shape.dim * row.item_bytes);
-      if (!row.is_fp32()) prefetcher.add(lower_halves + (row.data - result.data), shape.dim * row.item_bytes);
-    }
+    const Row first = stream.key_row(result, block * kBlock);
+    const int count = lesser<i64>(stream.keys.length - block * kBlock, kBlock), bytes = shape.dim * first.item_bytes;
+    const i64 apart = result.row_stride * first.item_bytes;
+    prefetcher.add(first.data, apart, count, bytes);
+    if (!first.is_fp32()) prefetcher.add(lower_halves + (first.data - result.data), apart, count, bytes);
   }
 
   void clear(const Stream& stream, Range keys, Shape shape) const {

@@ -16,18 +16,25 @@ class Prefetcher {
 
   INLINE void add(const char* row, int bytes) { rows_[count_++] = {row, row + bytes}; }
   INLINE void add(const BlockRows& block, int dim) {
-    for (int key = 0; key < block.count; ++key) add(block.rows[key], dim * kKeyBytes);
+    add_each(block.count, dim * kKeyBytes, [&](int key) INLINED { return block.rows[key]; });
   }
   INLINE void add(const Tensor& tensor, const Stream& stream, const Tile& tile, int dim) {
-    for (int row = 0; row < tile.rows; ++row) add(tile.in(tensor, stream, row).data, dim * tensor.item_bytes);
+    const char* first = tensor.at(stream.queries.entry, stream.queries.start + tile.first_query, 0).data;
+    const i64 row_bytes = tensor.row_stride * tensor.item_bytes, head_bytes = tensor.head_stride * tensor.item_bytes;
+    add_each(tile.rows, dim * tensor.item_bytes,
+             [&](int row) INLINED { return first + tile.query[row] * row_bytes + tile.head[row] * head_bytes; });
+  }
+  // Rows that lie `apart` bytes from each other.
+  INLINE void add(const char* first, i64 apart, int count, int bytes) {
+    add_each(count, bytes, [&](int row) INLINED { return first + row * apart; });
   }
 
   // The first rows of a stream that has no tiles yet: at most kTile.
   INLINE void add_queries(const Tensor& tensor, const Stream& stream, int dim) {
-    for (i64 query = 0; query < lesser(stream.queries.length, kTile / stream.group); ++query) {
-      for (i64 head = stream.kv_head * stream.group; head < (stream.kv_head + 1) * stream.group; ++head) {
-        add(tensor.at(stream.queries.entry, stream.queries.start + query, head).data, dim * tensor.item_bytes);
-      }
+    const int queries = lesser(stream.queries.length, kTile / stream.group);
+    for (i64 head = stream.first_head; queries > 0 && head < stream.first_head + stream.group; ++head) {
+      add(tensor.at(stream.queries.entry, stream.queries.start, head).data, tensor.row_stride * tensor.item_bytes,
+          queries, dim * tensor.item_bytes);
     }
   }
 
@@ -36,13 +43,25 @@ class Prefetcher {
 
   INLINE void advance() {
     if (next_ == count_) return;
-    for (int end = lesser(next_ + pace_, count_); next_ < end; ++next_) {
-      const auto [first, past] = rows_[next_];
+    const int begin = next_, end = next_ = lesser(begin + pace_, count_);
+    for (int row = begin; row < end; ++row) {
+      const auto [first, past] = rows_[row];
       for (const char* line = first - (u64)first % kLine; line < past; line += kLine) __builtin_prefetch(line, 0, 2);
     }
   }
 
  private:
+  // Any store may alias a member, so a loop that counted in count_ would wait for memory at each row.
+  template <class Start>
+  INLINE void add_each(int count, int bytes, Start start) {
+    auto* to = rows_ + count_;
+    count_ += count;
+    for (int row = 0; row < count; ++row) {
+      const char* first = start(row);
+      to[row] = {first, first + bytes};
+    }
+  }
+
   struct {
     const char *first, *past;
   } rows_[kCapacity];
