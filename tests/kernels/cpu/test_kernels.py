@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import harness
 import pytest
@@ -18,7 +19,7 @@ from variant_oracle import every_helper, integers, normal
 
 import attentile
 from attentile.core.band import Band
-from attentile.front import dispatch, options
+from attentile.front import dispatch, options, shortcut
 from attentile.front.backends import cpu
 from attentile.front.problem import Problem
 from attentile.jit import cxx
@@ -151,6 +152,8 @@ def test_ctrl_c_ends_a_long_call(target, threads, direction, ctrl_c):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interrupts, "LONG", 0)
+        patch.setattr(interrupts, "ThreadPoolExecutor", pools := mock.Mock(wraps=ThreadPoolExecutor))
+        shortcut.forget()  # a plan keeps whether it is long
         handler = signal.signal(signal.SIGINT, lambda *_: None)
         try:
             (timer := threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT))).start()
@@ -158,6 +161,8 @@ def test_ctrl_c_ends_a_long_call(target, threads, direction, ctrl_c):
             timer.join()
         finally:
             signal.signal(signal.SIGINT, handler)
+            shortcut.forget()
+    assert pools.called
 
 
 @on(CPU)

@@ -12,7 +12,7 @@ from attentile.kernels.cpu import interrupts
 from attentile.kernels.cpu.spec import Isa, Spec, program_source
 from attentile.variants import Hooks
 
-Kernel = Callable[[int, int | None, int | None, int], int]  # `run` of cpp/schedule.hpp
+Kernel = Callable[[int, int | None, int | None, int | None], int]  # `run` of cpp/schedule.hpp
 Allocate = Callable[[int], tuple[object, int]]  # for so many bytes: what keeps them alive, and their address
 
 
@@ -53,18 +53,20 @@ class Launcher:
 
     def __init__(self, plan: Plan, toolchain: Toolchain, allocate: Allocate, parallel_for: int | None = None) -> None:
         self._allocate, self._parallel_for = allocate, parallel_for
-        self._runs = [(Template(x.arguments), toolchain.kernel(x.spec), x.geometry.work) for x in plan.launches]
+        self._runs = [
+            (Template(x.arguments), interrupts.guard(toolchain.kernel(x.spec), x.geometry.work)) for x in plan.launches
+        ]
         hooks = plan.launches[0].geometry.hooks if plan.launches else None  # all launches have the same
         self._program = hooks and toolchain.program(hooks)
 
     def __call__(self, addresses: Mapping[str, int]) -> None:
         if self._program:
             addresses = {**addresses, "program": self._program}
-        for template, kernel, work in self._runs:
+        for template, kernel in self._runs:
             words = template.fill(addresses)
-            status = interrupts.run(functools.partial(kernel, words[-1], None, self._parallel_for), work)
+            status = kernel(words[-1], None, self._parallel_for, None)
             if status > 0:  # the bytes of a workspace that is too large for the kernel to allocate
                 _held, workspace = self._allocate(status)
-                status = interrupts.run(functools.partial(kernel, words[-1], workspace, self._parallel_for), work)
+                status = kernel(words[-1], workspace, self._parallel_for, None)
             if status != 0:
                 raise RuntimeError("the thread pool could not run the attention kernel")
