@@ -138,7 +138,8 @@ def faults_wait(monkeypatch):
     monkeypatch.setattr(faults, "raise_reported", lambda: None)
 
     def expect(error, words):
-        torch.cuda.synchronize()
+        if torch.cuda.is_initialized():  # the model of a GPU has finished when a call returns
+            torch.cuda.synchronize()
         with pytest.raises(error, match=words):
             raise_reported()
 
