@@ -57,7 +57,7 @@ def sums_type(job: Job) -> str:
 
 
 def add_by_atomics(job: Job, spec: Spec, value: Value, grid: Grid) -> None:
-    """Launches such a kernel; twice if it is deterministic, as exact_sums.cuh says. `value` lacks "exactness"."""
+    """Launches such a kernel; twice if it is deterministic, as exact_sums.cuh says. It sets "exactness"."""
     runs: list[Value] = [None]
     if job.call.deterministic:
         largest, shares = job.buffer("largest shares", "int32", 2, fill=0), job.call.q.shape[1] * job.call.group

@@ -75,14 +75,12 @@ def plan_backward(job: Job) -> Plan:
         **{name: job.strided(x) for name, x in inputs.items()},
         **{"tiles": order, "sharers": divisor(call.group // tiles.fan), "lists": lists(job, tiles)},
         **{"packing": {"fan": divisor(tiles.fan), "height": tiles.height}, **given.by_row, **exponent_terms(call)},
-        **{"dq": target(d_q), "dk": target(d_k) | {"item_bytes": 4}, "dv": target(d_v) | {"item_bytes": 4}},
-        "choosers": choosers,
+        **{"dq": target(d_q), "dk": target(d_k), "dv": target(d_v), "choosers": choosers, "exactness": None},
     }
     gradients.add_by_atomics(job, spec, value, Grid(blocks, spec.threads, spec.shared_bytes))
     if choosers:
         _add_keys_apart(job, value)
     if call.indexed:
-        value |= {"dk": target(d_k), "dv": target(d_v), "exactness": None}  # as wide as they really are
         job.check_indices(spec, job.pack(spec, value), early=False)
     d_k, d_v = (job.converted(x, call.result_type) for x in (d_k, d_v))
     return gradients.finish(job, d_q, d_k, d_v, given)

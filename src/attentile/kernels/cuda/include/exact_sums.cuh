@@ -15,15 +15,13 @@ struct Exactness {
 
 class ExactSum {
  public:
-  // `sums` is the address of the doubles.
-  DEV ExactSum(const Exactness& exactness, int which, void* sums)
-      : largest(exactness.largest + which), measures(EXACT && exactness.measures), sums((double*)sums) {
+  DEV ExactSum(const Exactness& exactness, int which)
+      : largest(exactness.largest + which), measures(EXACT && exactness.measures) {
     if (EXACT && !measures) unit = __uint_as_float(max(int(*largest >> 23) + exactness.share_bits - 51, 1) << 23);
   }
 
-  // `to` is where the share would go if the sums were floats.
-  DEV void add(const float* to, float x) {
-    if (!measures) return add_multiple(sums + (to - (const float*)sums), x, unit);
+  DEV void add(double* to, float x) {
+    if (!measures) return add_multiple(to, x, unit);
     if (fabsf(x) < INF) most = fmaxf(most, fabsf(x));  // a sum with any other share is not finite, in any order
   }
 
@@ -37,6 +35,5 @@ class ExactSum {
  private:
   u32* const largest;
   const bool measures;
-  double* const sums;
   float unit, most = 0.f;
 };

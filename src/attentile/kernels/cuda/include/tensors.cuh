@@ -104,9 +104,10 @@ struct Target {
     return {x[4 * j + 2 * half] * factor, x[4 * j + 2 * half + 1] * factor};
   }
 
-  template <int N, class Visit>
+  // A Pair is two of the tensor's elements.
+  template <int N, class Pair = float2, class Visit>
   DEV void for_each_pair(Span span, int row, int head, int column, Visit visit) const {
-    float2* const start = (float2*)at(span.entry, span.start + row, head) + column / 2 + lane() % 4;
+    Pair* const start = (Pair*)at(span.entry, span.start + row, head) + column / 2 + lane() % 4;
     const int columns = row < span.length ? dim - column - (FP32 ? lane() % 4 * 2 : 0) : 0;
     UNROLL for (int j = 0; j < N / 4; j++) {
       if (8 * j < columns) visit(j, start + 4 * j);

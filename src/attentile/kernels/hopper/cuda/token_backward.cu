@@ -53,7 +53,7 @@ DEV void gather(Matrix<64, COLUMNS>& to, const uint4* anywhere, int dim, Locate 
 template <int GROUP>
 class Half {
  public:
-  DEV Half(const Parameters& p, Shared& shared) : p(p), shared(shared), exact(p.exactness, 0, p.sums) {
+  DEV Half(const Parameters& p, Shared& shared) : p(p), shared(shared), exact(p.exactness, 0) {
     const u32 group = p.layout.group, parts = ceil_div(group, 64), number = blockIdx.x / parts / p.dk.heads;
     key_head = blockIdx.x / parts % p.dk.heads, first_head = key_head * group + blockIdx.x % parts * 64;
     heads = group - blockIdx.x % parts * 64;
@@ -177,9 +177,9 @@ class Half {
   // Eight lanes add 32 columns to a row of the sums.
   DEV void add(int row, int column, const float (&x)[4]) {
     if (row < 0) return;
-    float4* const to = p.sums + (u64)row * (D / 4) + column / 4 + lane() % 8;
-    if (!EXACT) add_vector(to, vector(x, 0));
-    UNROLL for (int i = 0; i < 4 && EXACT; i++) exact.add(&to->x + i, x[i]);
+    const u64 at = (u64)row * (D / 4) + column / 4 + lane() % 8;
+    if (!EXACT) add_vector(p.sums + at, vector(x, 0));
+    UNROLL for (int i = 0; i < 4 && EXACT; i++) exact.add((double*)p.sums + 4 * at + i, x[i]);
   }
 };
 

@@ -118,12 +118,15 @@ DEV void add_to_keys(const Target& sum, ExactSum& exact, Matrix<BN> by_key, Matr
     float x[1][WIDTH / 2] = {};
     add_product<BM>(x, Columns<BN, true>(by_key, first), by_query, column);
     UNROLL for (int r = 0; r < 2; r++) {
-      const int key = listed_key(table, first + 8 * r + lane() / 4);
-      sum.for_each_pair<WIDTH / 2>(keys, key < 0 ? keys.length : key, head, column, [&](int j, float2* to) {
-        const float2 pair = Target::scaled_pair(x[0], j, r, factor);
-        if (!EXACT) return add_pair(to, pair);
-        exact.add(&to->x, pair.x), exact.add(&to->y, pair.y);
-      });
+      const int key = listed_key(table, first + 8 * r + lane() / 4), row = key < 0 ? keys.length : key;
+      const auto pair = [&](int j) { return Target::scaled_pair(x[0], j, r, factor); };
+      if (EXACT) {
+        sum.for_each_pair<WIDTH / 2, double[2]>(keys, row, head, column, [&](int j, double (*to)[2]) {
+          exact.add(*to, pair(j).x), exact.add(*to + 1, pair(j).y);
+        });
+      } else {
+        sum.for_each_pair<WIDTH / 2>(keys, row, head, column, [&](int j, float2* to) { add_pair(to, pair(j)); });
+      }
     }
   }
 }
@@ -159,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) listed_backward(co
     UNROLL for (const Row& row : rows) row.keep(p, tile.outer);
   }
   float dq[1][D / 2] = {};
-  ExactSum of_dk(p.exactness, 0, p.dk.data), of_dv(p.exactness, 1, p.dv.data);
+  ExactSum of_dk(p.exactness, 0), of_dv(p.exactness, 1);
   NO_UNROLL for (int block = 0; block < end; block++) {
     const u32 table = shared.table(block);
     await_copies(), __syncthreads();
