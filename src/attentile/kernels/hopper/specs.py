@@ -60,6 +60,7 @@ class ForwardSpec(Spec):
     fan: int = 1  # and their rows hold this many heads
     slices: int = 1  # of `dv` columns each, to the output
     q_stages: int = 1
+    k_parts: int = 1  # so that a lone stage of keys is loaded again while the rest of it is still being read
     take_turns: bool = True
     paged: bool = False
     merges: bool = False  # into the results that are there
@@ -243,7 +244,7 @@ def forward_spec(
         case 192, _ if plain:
             return spec(bn=96)
         case 512, _:
-            return spec(bn=64, stages=1, slices=slices, take_turns=False)
+            return spec(bn=64, stages=1, k_parts=4, slices=slices, take_turns=False)
         case _:
             return spec(bn=64, take_turns=False)
 

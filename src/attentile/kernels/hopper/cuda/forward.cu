@@ -90,7 +90,7 @@ class Consumer : Rows {
     if (starts) q.wait(), k.wait();
     if (owed) v.wait();
     wait_turn();
-    issue_output(), issue_scores(s);
+    issue_output(), issue_scores(s, starts);
     pass_turn();
 
     mma_wait<1>(), pin(o);

@@ -8,6 +8,8 @@ constexpr int BM = 64 * GROUPS, HEIGHT = 64 / FAN;
 static_assert(FAN == 1 || !(MASK_HOOK || STREAMED || MERGES || FP8));
 constexpr bool FREEZE = !FP8 && !SCORE_HOOK;  // a hook can do anything to a score
 constexpr int PER_CELL = FP8 ? 2 : 1;         // elements in the 16 bits that a Matrix and a Source count as one
+// A block of keys arrives, and comes free, in K_PARTS ranges of its columns.
+constexpr int PART_COLUMNS = D / PER_CELL / K_PARTS;
 
 struct Parameters {
   Source q, k, v, bias;
@@ -35,13 +37,14 @@ static_assert(sizeof(Parameters) - (sizeof(Hooks) + 63) / 64 * 64 == PARAMETER_B
 
 struct Shared {
   Matrix<64, D / PER_CELL> q[Q_STAGES][GROUPS];
-  Matrix<BN, D / PER_CELL> k[STAGES];
+  Matrix<BN, PART_COLUMNS> k[STAGES * K_PARTS];
   Matrix<FP8 ? DV : BN, FP8 ? BN / 2 : DV> v[STAGES];  // FP8: transposed, and each slot is an entry of its Source
   Optional<STREAMED, Matrix<BM, BN>, 2> bias;
   Optional<STAGE_OUT, Matrix<64, 64>, GROUPS> out;
   Queue queue;
   Barriers<Q_STAGES> q_barriers[GROUPS];
-  Barriers<STAGES> k_barriers, v_barriers;
+  Barriers<STAGES * K_PARTS> k_barriers;
+  Barriers<STAGES> v_barriers;
   Barriers<2> bias_barriers;
 
   DEV void init(const Plan& plan) {
@@ -76,8 +79,8 @@ DEV void schedule(const Parameters& p, Shared& shared) {
 }
 
 // Loads a block of keys from their pages, a piece to each lane. What lies past the sequence's end arrives as zeros.
-template <int COLUMNS>
-DEV void gather_block(const Parameters& p, const Source& source, Matrix<BN, COLUMNS>& to, Pipe<STAGES>& pipe, Span keys,
+template <int COLUMNS, int SLOTS>
+DEV void gather_block(const Parameters& p, const Source& source, Matrix<BN, COLUMNS>& to, Pipe<SLOTS>& pipe, Span keys,
                       int block, int head, int column) {
   u32 barrier;
   NO_UNROLL for (int round = 0; round < BN; round += 32 * p.piece) {
@@ -95,27 +98,30 @@ DEV void gather_block(const Parameters& p, const Source& source, Matrix<BN, COLU
   __syncwarp();
 }
 
-template <bool KEYS, class Stage>
-DEV void stream_blocks(const Parameters& p, Queue& queue, const Source& source, Stage (&stages)[STAGES],
-                       Barriers<STAGES>& barriers) {
-  Pipe<STAGES> pipe(barriers);
+template <bool KEYS, class Stage, int SLOTS>
+DEV void stream_blocks(const Parameters& p, Queue& queue, const Source& source, Stage (&stages)[SLOTS],
+                       Barriers<SLOTS>& barriers) {
+  Pipe<SLOTS> pipe(barriers);
   queue.for_each([&](const Tile& tile) {
     const Span keys = {uniform(tile.inner.entry), uniform(tile.inner.start), uniform(tile.inner.length)};
     const int head = uniform((u32)tile.head / p.layout.group);
     const int slot = FP8 && !KEYS ? uniform(p.layout.keys.first_slot(tile.sequence, BN)) : 0;
-    const int column = KEYS || SLICES == 1 ? 0 : uniform(first_column(tile));
-    Appetite appetite(queue, tile, KEYS);
-    NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
+    const int first = KEYS || SLICES == 1 ? 0 : uniform(first_column(tile));
+    const auto load = [&](int block, int column) {
       auto& to = stages[pipe.stage()];
       if constexpr (PAGED) {
-        gather_block(p, source, to, pipe, keys, walk.block, head, column);
+        gather_block(p, source, to, pipe, keys, block, head, column);
       } else {
         pipe.wait_free();
         pipe.fill(to.BYTES, [&](u32 barrier) {
-          if (FP8 && !KEYS) return source.load(to, barrier, {slot + walk.block}, 0, head);
-          source.load(to, barrier, keys, walk.block * BN, head, column);
+          if (FP8 && !KEYS) return source.load(to, barrier, {slot + block}, 0, head);
+          source.load(to, barrier, keys, block * BN, head, column);
         });
       }
+    };
+    Appetite appetite(queue, tile, KEYS);
+    NO_UNROLL for (Walk walk(tile, p.map); !walk.done(); walk.advance()) {
+      NO_UNROLL for (int part = 0; part < SLOTS / STAGES; part++) load(walk.block, first + part * PART_COLUMNS);
       appetite.loaded(walk);
     }
   });

@@ -13,7 +13,8 @@ class Rows {
   Shared& shared;
   const int group;
   Pipe<Q_STAGES> q;
-  Pipe<STAGES> k, v;
+  Pipe<STAGES * K_PARTS> k;
+  Pipe<STAGES> v;
 
   DEV Rows(const Parameters& p, Shared& shared, int group)
       : p(p), shared(shared), group(group), q(shared.q_barriers[group]), k(shared.k_barriers), v(shared.v_barriers) {
@@ -29,8 +30,15 @@ class Rows {
   }
   DEV int head(const Tile& tile, int r) const { return tile.head + (FAN == 1 ? 0 : min(own_row(r) / HEIGHT, FAN - 1)); }
 
-  DEV void issue_scores(float (&s)[BN / 2]) {
-    issue_abt(s, shared.q[q.stage()][group], 0, shared.k[k.stage()]), mma_commit();
+  // The caller waits for the keys' first part, and releases their last. Unless they are `loaded`, there are none.
+  DEV void issue_scores(float (&s)[BN / 2], bool loaded = true) {
+    const auto* const parts = (Matrix<64, PART_COLUMNS>*)&shared.q[q.stage()][group];
+    issue_abt(s, parts[0], 0, shared.k[k.stage()]), mma_commit();
+    UNROLL for (int part = 1; part < K_PARTS; part++) {
+      mma_wait<0>();
+      if (loaded) k.release(), k.wait();
+      issue_abt<true>(s, parts[part], 0, shared.k[k.stage()]), mma_commit();
+    }
   }
 
   DEV void release_keys(bool last) {
@@ -112,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS) check(const __grid_
   wait_for_last_kernel();
 }
 
-// A pair of counters for each stream: launches on one stream never overlap, and each leaves its pair at zero.
+// A pair of counters for each stream or graph: the launches of one never overlap, and each leaves its pair at zero.
 __device__ u32 stream_counters[2 * STREAM_SLOTS];
 
 // Rows that are left over are never loaded, yet they take part in their warp's votes.
