@@ -11,6 +11,8 @@ import torch
 from harness import CPU, HOPPER, Target, assert_identical, capture, finish, on, python, refill
 from oracle import Case, Results
 
+from attentile.kernels.cuda import launcher
+
 
 def cases_of_many_tiles(target: Target) -> list[Case]:
     options = {"heads": 8, "kv_heads": 4, "causal": True}
@@ -157,8 +159,11 @@ def test_graph_replays_with_new_lengths(target, check, monkeypatch):
 
 
 @on(HOPPER)
-def test_graphs_replay_at_once(target):
+@pytest.mark.parametrize("room", [True, False], ids=["kept counters", "too many graphs"])
+def test_graphs_replay_at_once(target, room, monkeypatch):
     """Captured on one stream and replayed on two, they must not share that stream's counters."""
+    if not room:
+        monkeypatch.setattr(launcher, "STREAM_SLOTS", 0)
     cases = cases_of_many_tiles(target)
     expected = [target.run(case, deterministic=True) for case in cases]
     graphs = [capture(functools.partial(target.run, case, deterministic=True)) for case in cases]

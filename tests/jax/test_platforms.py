@@ -176,12 +176,22 @@ LAUNCHED = calls(64, "bfloat16") | {
 def test_a_gpu_launch_gets_every_address_of_its_plan(name, capability, family, monkeypatch):
     """The driver and the launcher are stand-ins. The plans, the custom calls and the handler are the real ones."""
     launches = []
+
+    class Launcher:
+        counters = None
+
+        def __init__(self, plan, *_):
+            self.names = plan.names
+
+        def __call__(self, addresses, stream):
+            launches.append((self.names, addresses))
+
     jax.clear_caches()
     place = SimpleNamespace(context=SimpleNamespace(multiprocessors=132), current=False, entered=contextlib.nullcontext)
     monkeypatch.setattr(gpu, "_device", lambda: SimpleNamespace(compute_capability=capability, local_hardware_id=0))
     monkeypatch.setattr(gpu.nvrtc, "unavailable", lambda: None)
     monkeypatch.setattr(gpu.driver, "place", lambda _: place)
-    monkeypatch.setattr(gpu, "Launcher", lambda plan, *_: lambda addresses, _: launches.append((plan.names, addresses)))
+    monkeypatch.setattr(gpu, "Launcher", Launcher)
     monkeypatch.setattr(gpu, "_launcher", gpu._launcher.__wrapped__)
     made, call = [], ffi.call
     monkeypatch.setattr(ffi, "call", lambda *x: made.append(x) or call(*x))

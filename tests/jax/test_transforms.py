@@ -200,6 +200,20 @@ def test_the_ring_equals_the_whole(columns, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("graph_size", [1, 1000], ids=["command buffer", "stream"])
+def test_each_run_finds_the_tile_counters_at_zero(graph_size):
+    def layers(backend, x):
+        for _ in range(3):  # the later ones get memory that the earlier ones used
+            x = aj.attention(x, x, x, causal=True, backend=backend) + x[:, ::-1]
+        return x
+
+    ours = jax.jit(layers, static_argnums=0, compiler_options={"xla_gpu_graph_min_graph_size": graph_size})
+    for seed in range(3):
+        x = jnp.asarray(normal(seed, 4, 1000, 16, 128), jnp.bfloat16) / 8  # more tiles than multiprocessors
+        assert_close(ours("hopper", x), jax.jit(layers, static_argnums=0)("tiled", x), 0.03)
+
+
+@pytest.mark.gpu
 def test_a_command_buffer_replays_with_new_lengths():
     x = jnp.asarray(normal(0, 400, 2, 64), jnp.bfloat16)
 

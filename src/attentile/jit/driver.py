@@ -132,15 +132,19 @@ def outside_capture() -> Iterator[None]:
         _ok(api.cuThreadExchangeStreamCaptureMode(mode))
 
 
-def identity(stream: int) -> int | None:
-    """A number that no other stream of the context ever has, which is not true of its handle.
-
-    None while a graph is being captured, since that may be replayed on any stream.
-    """
+def identity(stream: int) -> tuple[int, int | None]:
+    """A number that no other stream of the context ever has, which is not true of its handle, and that of the graph
+    that it is capturing, if any. Launches with the same identity never overlap."""
     if stream == 0:  # the default stream cannot be captured
-        return -1
+        return -1, None
     api = _api()
-    return None if _ok(api.cuStreamIsCapturing(stream))[1] else int(_ok(api.cuStreamGetId(stream))[1])
+    if not _ok(api.cuStreamIsCapturing(stream))[1]:
+        return int(_ok(api.cuStreamGetId(stream))[1]), None
+    return stream, int(_ok(api.cuStreamGetCaptureInfo(stream))[2])
+
+
+def clear(address: int, words: int, stream: int) -> None:
+    _ok(_api().cuMemsetD32Async(address, 0, words, stream))
 
 
 @functools.lru_cache(maxsize=4096)  # allocators hand out the same addresses step after step

@@ -27,7 +27,7 @@ from attentile.kernels.warp import Card
 
 _TARGET = "attentile_cuda"
 # What plans name beside their own buffers. Nothing reads the mailbox: a bad index value shows as NaN.
-_EXTRAS = Buffer("counters", Array.new("int32", 2), 0), Buffer("mailbox", Array.new("int32", 2))
+_EXTRAS = Buffer("counters", Array.new("int32", 2)), Buffer("mailbox", Array.new("int32", 2))
 
 
 class Family(NamedTuple):
@@ -127,7 +127,14 @@ def _execute(frame: ffi.Frame) -> None:
     launcher, names = _launcher(frame.text, ordinal)
     place = driver.place(ordinal)
     with contextlib.nullcontext() if place.current else place.entered():
-        launcher(dict(zip(names, frame.addresses, strict=True), code=0), frame.stream())
+        addresses, stream = dict(zip(names, frame.addresses, strict=True), code=0), frame.stream()
+        if launcher.counters is not None:
+            # XLA updates a graph with a new capture, which must have the same nodes however many came before it.
+            if kept := launcher.counters(stream, in_graphs=False):
+                addresses["counters"] = kept
+            else:
+                driver.clear(addresses["counters"], 2, stream)
+        launcher(addresses, stream)
 
 
 def _copy(step: Copy, source: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from attentile.core.binding import Template
 from attentile.core.plan import Launch, Plan
@@ -23,17 +23,18 @@ class _Module:
         module = driver.Module(source.binary(spec, architecture))
         self.function = functools.cache(module.function)
         self._counters = module.variable("stream_counters") if spec.counts_tiles else 0
-        self._slots: dict[int, int] = {}
+        self._slots: dict[Hashable, int] = {}
         self._next_slot = itertools.count()
 
-    def counters(self, stream: int) -> int | None:
-        identity = driver.identity(stream)
-        if identity is None:
+    def counters(self, stream: int, in_graphs: bool = True) -> int | None:
+        identity = _, graph = driver.identity(stream)
+        if graph is not None and not in_graphs:
             return None
         if identity not in self._slots:
-            self._slots[identity] = next(self._next_slot)
-        slot = self._slots[identity]
-        return self._counters + 8 * slot if slot < STREAM_SLOTS else None
+            if (slot := next(self._next_slot)) >= STREAM_SLOTS:
+                return None
+            self._slots[identity] = slot
+        return self._counters + 8 * self._slots[identity]
 
 
 _module = functools.cache(_Module)
@@ -43,8 +44,8 @@ class Launcher:
     """A plan's launches. The context must be current whenever this is made or used.
 
     If the plan names "counters", `counters(stream)` gives the address of those that are kept for the stream, which
-    saves clearing new ones. It gives None while a graph is captured, since that may be replayed on any stream, or if
-    there are too many streams. The caller must then provide two int32 zeros.
+    saves clearing new ones. A graph that is being captured gets its own, since it may be replayed on any stream. It
+    gives None if there are too many, or for a graph without `in_graphs`. The caller must then provide two int32 zeros.
     """
 
     def __init__(self, plan: Plan, architecture: str, context: driver.Context) -> None:

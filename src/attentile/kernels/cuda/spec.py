@@ -10,7 +10,7 @@ from attentile.variants import Hooks
 
 MAX_ROWS = 1 << 29  # of a batch entry: sums of rows and band offsets then fit 32 bits
 HELPER_THREADS = 256  # to a block of the small kernels around the main ones
-STREAM_SLOTS = 256  # streams that have tile counters inside a kernel's module
+STREAM_SLOTS = 4096  # streams, and graphs captured from them, that have tile counters inside a kernel's module
 INCLUDE = Path(__file__).with_name("include")
 
 
