@@ -162,9 +162,14 @@ def test_the_ffi_structs_have_the_headers_offsets():
     assert ffi._Metadata.traits.offset == 32 and ctypes.sizeof(ffi._Stream) == 32
 
 
+def choosing(q, k, v, indices):
+    return aj.attention(q, k, v, mask=aj.Selection(indices, query_block=64, key_block=64), deterministic=True)
+
+
 LAUNCHED = calls(64, "bfloat16") | {
     "padded": calls(60, "float16")["window"],
     "wide": calls(512, "bfloat16")["window"],
+    "chosen": (3, trained(choosing), *[shaped(1, 512, 2, 64)] * 3, shaped(1, 1, 8, 2, dtype="int32")),
     "split keys": (3, trained(aj.attention), shaped(1, 100, 8, 128), *[shaped(1, 30000, 2, 128)] * 2),
 }
 
@@ -198,6 +203,7 @@ def test_a_gpu_launch_gets_every_address_of_its_plan(name, capability, family, m
     _, function, *arrays = LAUNCHED[name]
     text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     assert len(re.findall("custom_call @attentile_cuda", text)) == len(made) == (1 if name == "paged" else 2)
+    assert ("xf64>" in text) == any(x.dtype == "float64" for *_, results, _ in made for x in results)
     for _, text, operands, results, _ in made:
         addresses = list(range(len(operands) + len(results)))
         gpu._execute(SimpleNamespace(text=text.encode(), addresses=addresses, ordinal=int, stream=int))

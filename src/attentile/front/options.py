@@ -171,22 +171,16 @@ def _mask(problem: Problem, mask: Any, may_list: bool) -> Variant | None:
 def _select(problem: Problem, selection: Selection) -> tuple[Any, ...]:
     """Puts its lists on the problem, and returns the masks that are joined to it."""
     indices, packed = _on_device(problem, "mask", selection.indices), problem.queries.offsets is not None
-    (entries, rows, heads, _), kv_heads, size = problem.q.shape, problem.k.shape[2], selection.query_block
-    count, whole = (rows + size - 1) // size, indices[None] if indices.dim() == 3 else indices
+    (entries, _, heads, _), whole = problem.q.shape, indices[None] if indices.dim() == 3 else indices
     if not (
         packed == (indices.dim() == 3)
         and (surely(whole.shape[0] == 1) or agree(whole.shape[0], entries))
-        and whole.shape[1] in (1, kv_heads, heads)
-        and agree(whole.shape[2], count)
+        and whole.shape[1] in (1, problem.k.shape[2], heads)
+        and agree(whole.shape[2], selection.count(problem))
     ):
-        need = f"(Hs, Tq, K), here (Hs, {rows}, K)"
-        if not packed:
-            need = f"(B or 1, Hs, ceil(Lq / query_block), K), here ({entries} or 1, Hs, {count}, K)"
-        raise ValueError(
-            f"the Selection's indices must be {need}, with an Hs of 1, Hk ({kv_heads}) or H ({heads}); "
-            f"got shape {tuple(indices.shape)}"
-        )
-    problem.selection, problem.query_block, problem.key_block = whole.resolve_neg(), size, selection.key_block
+        raise selection.misfit(problem)
+    problem.selection = whole.resolve_neg()
+    problem.query_block, problem.key_block = selection.query_block, selection.key_block
     return selection.masks
 
 

@@ -9,10 +9,12 @@ from attentile.jax import masks
 from attentile.jax.adapters import dot_product_attention, flax_attention
 from attentile.jax.functional import attention, attention_paged, attention_varlen, merge
 from attentile.jax.ring import ring_attention
+from attentile.jax.selection import Selection
 from attentile.jax.tracing.functions import Mask
 
 __all__ = [
     "Mask",
+    "Selection",
     "attention",
     "attention_paged",
     "attention_varlen",

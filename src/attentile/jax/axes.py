@@ -26,6 +26,10 @@ def letters(task: Task) -> dict[str, str]:
     found = {name: _LETTERS.get(name, OTHER * len(x.shape)) for name, x in (call.arrays() | task.results).items()}
     if call.page_table is not None:
         found["k"] = found["v"] = "__k_"
+    if call.selection is not None:
+        entries, heads, _, _ = call.selection.shape
+        of_heads = {call.k.shape[2]: KEY_HEADS, call.q.shape[2]: HEADS}.get(heads, OTHER)
+        found["selection"] = (BATCH if entries == call.batch else OTHER) + of_heads + 2 * OTHER
     text, nodes = call.variant.text if call.variant else "", graph.ordered(x for x in call.programs if x)
     read, measured = {x.detail[0] for x in nodes if x.op == "load"}, {x.detail for x in nodes if x.op == "outside"}
     for slot, x in enumerate(call.captured):

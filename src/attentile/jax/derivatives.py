@@ -113,7 +113,8 @@ def _probe(task: Task, problem: Problem, probe: Probe) -> jax.Array:
     problem.variant = spelled(probe.programs, problem.variant._replace(wanted=()))
     problem.sinks = problem.seed = problem.v_scale = None
     problem.dropout_p, problem.quantize = 0.0, False
-    if probe.programs.score is None and problem.page_table is None:  # a pool of pages is too much to copy
+    # A pool of pages is too much to copy, and a Selection's lists are for the true heads.
+    if probe.programs.score is None and problem.page_table is None and problem.selection is None:
         heads = problem.q.shape[2] if graph.H in graph.ordered([probe.programs.mask or graph.TRUE]) else 1
         dtype = problem.result_type if problem.q.dtype.itemsize == 1 else problem.q.dtype
         problem.q = jnp.zeros((*problem.q.shape[:2], heads, 16), dtype)

@@ -12,6 +12,7 @@ from attentile.core.layout import MAX_POSITION
 from attentile.jax import arguments
 from attentile.jax.arguments import FLOATS, Window, array, describe, number
 from attentile.jax.problem import Problem
+from attentile.jax.selection import Selection
 from attentile.jax.tracing.functions import Mask, library, recipe
 from attentile.patterns import Site
 from attentile.variants import Variant
@@ -27,7 +28,7 @@ class Options(TypedDict, total=False):
     alibi_slopes: jax.Array | None
     sinks: jax.Array | None
     bias: jax.Array | None
-    mask: jax.Array | Mask | Callable[..., Any] | None
+    mask: jax.Array | Mask | Selection | Callable[..., Any] | None
     score_mod: Callable[..., Any] | None
     dropout_p: float
     dropout_key: jax.Array | None
@@ -73,10 +74,13 @@ def _steps(problem: Problem, options: Options, absolute: bool) -> list[Variant]:
         scores += _broadcast(problem, "bias", array("bias", bias, FLOATS))
     if (score_mod := options.get("score_mod")) is not None:
         scores.append(recipe("score_mod", score_mod, farthest, problem.lse_type))
-    if arguments.is_array(mask := options.get("mask")):
-        masks += _broadcast(problem, "mask", array("an array as mask", mask, ("bool",)))
-    elif mask is not None:
-        masks.append(recipe("mask", mask, farthest, problem.lse_type))
+    if isinstance(given := options.get("mask"), Selection):
+        given.apply(problem)
+    for mask in given.masks if isinstance(given, Selection) else (given,):
+        if arguments.is_array(mask):
+            masks += _broadcast(problem, "mask", array("an array as mask", mask, ("bool",)))
+        elif mask is not None:
+            masks.append(recipe("mask", mask, farthest, problem.lse_type))
     return [x.then(Variant(step)) for found, step in ((scores, "score/"), (masks, "keep/")) for x in found]
 
 

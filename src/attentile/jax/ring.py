@@ -11,6 +11,7 @@ from attentile.core.layout import Spans
 from attentile.jax import arguments, batches, derivatives, dispatch, options, sharding
 from attentile.jax.functional import merge
 from attentile.jax.problem import Arrays, Task
+from attentile.jax.selection import Selection
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -31,11 +32,12 @@ def ring_attention(
     Args:
         q, k, v: this device's consecutive rows, as `PartitionSpec(None, axis_name)` gives them.
         axis_name: the mesh's axis, or a tuple of them, that the length is split over.
-        keywords: those of `attention`, but for FP8, `bias` and an array as `mask`. Functions get positions in the whole
-            sequence. Every device must pass the same `dropout_key`.
+        keywords: those of `attention`, but for FP8, `bias`, and an array or a Selection as `mask`. Functions get
+            positions in the whole sequence. Every device must pass the same `dropout_key`.
     """
-    if keywords.get("bias") is not None or arguments.is_array(keywords.get("mask")):
-        raise TypeError("ring_attention takes no bias, and no array as mask: write them as functions of positions")
+    mask = keywords.get("mask")
+    if keywords.get("bias") is not None or arguments.is_array(mask) or isinstance(mask, Selection):
+        raise TypeError("ring_attention takes no bias, and no array or Selection as mask: write functions of positions")
     problem = options.apply(batches.dense(q, k, v), keywords, absolute=True)
     if problem.quantize or not problem.differentiable:
         raise TypeError("ring_attention takes neither inputs of float8_e4m3fn nor precision='fp8'")

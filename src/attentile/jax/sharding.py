@@ -59,7 +59,7 @@ def run(task: Task, arrays: Arrays) -> Arrays:
 def _partitioned(task: Task) -> Callable[[Arrays], Arrays]:
     letters = axes.letters(task)
     if task.call.dropout_p:  # its hash counts heads from 0. `_as_packed` gives it the sequences' true numbers.
-        whole = HEADS + KEY_HEADS + BATCH * (task.call.page_table is not None)
+        whole = HEADS + KEY_HEADS + BATCH * (task.call.page_table is not None or task.call.selection is not None)
         letters = {name: "".join(OTHER if x in whole else x for x in dims) for name, dims in letters.items()}
     function: Any = custom_partitioning(lambda arrays: dispatch.run(task, arrays))
     rule, sizes = _rule(task, letters)

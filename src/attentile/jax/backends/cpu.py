@@ -55,9 +55,10 @@ class _Handler:
             memory: Any = (ctypes.c_char * (x.size * x.itemsize)).from_address(addresses[name])
             return np.frombuffer(memory, jnp.dtype(x.dtype)).reshape(x.shape)
 
-        if not self._call.dense:
+        bad = ctypes.c_int32()  # the kernels set it if a Selection's list has a bad value
+        if not self._call.dense or self._call.selection is not None:
             survey, table = self._survey(converted(self._given, Description, lambda name, _: view(name)))
-            addresses["sequences"] = table.buffer_info()[0]
+            addresses |= {"sequences": table.buffer_info()[0], "bad": ctypes.addressof(bad)}
             if survey.unused_queries and "stats" in self._results:
                 view("stats")[...] = 0, -np.inf
         plan, launcher = self._planned(survey)
@@ -71,6 +72,8 @@ class _Handler:
             if step.fill is not None:
                 view(step.name).fill(step.fill)
         launcher(addresses)
+        if bad:
+            raise ValueError("the Selection's indices must be -1, or name a block that starts within its sequence")
         for last in plan.after:
             assert isinstance(last, Sum)
             total = view(last.total).reshape(-1)

@@ -51,6 +51,10 @@ class Family(NamedTuple):
         return self.kernels.unit(call)  # type: ignore[no-any-return]
 
     def run(self, task: Task, arrays: Arrays) -> Arrays:
+        with jax.enable_x64(True):  # a plan's own buffers may be of float64
+            return self._traced(task, arrays)
+
+    def _traced(self, task: Task, arrays: Arrays) -> Arrays:
         ordinal = _device().local_hardware_id
         card = _card(driver.place(ordinal).context.multiprocessors)
         text = ffi.to_text(task.call, task.stats, self.name, *card)

@@ -48,6 +48,8 @@ class Layout:
         self._keys = own = _locate(keys, key_rows, problem.batch)
         self._bad = queries.bad | own.bad | _bad_pages(problem)
 
+        self._bad_lists: jax.Array | None = None  # (entries, rows, H)
+
         key_origin = jnp.zeros(1, jnp.int32) if keys.positions is None else keys.positions.astype(jnp.int32)
         origin = problem.queries.positions
         origin = key_origin + own.length - queries.length if origin is None else origin.astype(jnp.int32)
@@ -62,6 +64,8 @@ class Layout:
         heads = {graph.H: jnp.arange(problem.q.shape[2], dtype=jnp.int32)[None, :, None]}
         self.rows: Values = {name: x[:, None] for name, x in rows.items()} | heads
         self.columns: Values = {name: x[:, None] for name, x in columns.items()} | heads
+        if problem.selection is not None:
+            self.chosen = self._chosen(problem.selection, start, length, queries.each(key_origin))
         if problem.seed is not None:
             self.rows[DROPOUT], self.columns[DROPOUT] = dropout_keys(problem.seed, self.rows, self.columns)
         if problem.sinks is not None and problem.d_out is None:
@@ -97,6 +101,8 @@ class Layout:
     def forward_results(self, out: jax.Array, stats: jax.Array) -> Arrays:
         """From `(entries, H, rows, Dv)` and `(entries, H, rows, 2)`."""
         out, stats = (self._spoiled(x.swapaxes(1, 2), self._queries) for x in (out, stats))
+        if self._bad_lists is not None:
+            out, stats = (jnp.where(self._bad_lists[..., None], jnp.nan, x) for x in (out, stats))
         stats = stats.swapaxes(1, 2)
         return {"out": out.astype(self.problem.result_type), "lse": stats.sum(-1), "stats": stats}
 
@@ -132,6 +138,21 @@ class Layout:
             may_keep, may_drop = may_keep | several, may_drop | several
         return tuple(jnp.broadcast_arrays(keeps & may_keep, drops | may_drop))
 
+    def _chosen(self, indices: jax.Array, *of_keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The first column of each listed block, and the one after its last: `(entries, Hs, lists, K)`.
+
+        A repeat, a -1 and a bad value have no columns. `of_keys` are each list's start, length and first position.
+        """
+        (entries, rows, heads, _), size = self.problem.q.shape, self.problem.key_block
+        start, length, origin = (x[:, None, :, None] for x in of_keys)
+        blocks = jnp.sort(jnp.broadcast_to(indices, (entries, *indices.shape[1:])))
+        bad = (blocks < -1) | (blocks >= -(-(origin + length) // size))
+        of_rows = (bad & (length > 0)).any(3)[:, :, jnp.arange(rows) // self.problem.query_block]
+        self._bad_lists = jnp.repeat(of_rows, heads // blocks.shape[1], 1).mT & self._queries.used[..., None]
+        void = bad | jnp.zeros_like(bad).at[..., 1:].set(blocks[..., 1:] == blocks[..., :-1])
+        first = jnp.where(void, -1, blocks).astype(jnp.int32) * size - origin
+        return start + jnp.clip(first, 0, length), start + jnp.clip(first + size, 0, length)
+
     def _cleaned(self, x: jax.Array, side: _Side) -> jax.Array:
         """A weight of 0 would not hide a NaN. So unused rows become 0, and so does NaN where sequences share a block.
 
@@ -140,7 +161,7 @@ class Layout:
         if not self.problem.indexed:
             return x
         x = jnp.where(side.used[..., None, None], x, 0)
-        if self.problem.queries.offsets is None:
+        if self.problem.queries.offsets is None or self.problem.selection is not None:
             return x
         sequences, finite = jnp.broadcast_to(side.sequence, x.shape[:2])[0], jnp.isfinite(x)
         self._bad |= jnp.zeros(self.problem.batch, bool).at[sequences].max(~finite[0].all((1, 2)))

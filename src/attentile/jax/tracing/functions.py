@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from attentile.core.layout import MAX_POSITION
+from attentile.core.selection import Lists
 from attentile.jax.tracing.elements import Elements
 from attentile.jax.tracing.tracer import Lazy, Tracer, scalar
 from attentile.patterns import Site
@@ -32,6 +33,8 @@ class Mask:
         self._parts = tuple(y for x in parts for y in _parts("mask", x))
 
     def __and__(self, other: "Mask | Callable[..., Any]") -> "Mask":
+        if isinstance(other, Lists):
+            return NotImplemented
         return Mask(*self._parts, *_parts("mask", other), Variant("&/"))
 
     def __or__(self, other: "Mask | Callable[..., Any]") -> "Mask":
@@ -85,7 +88,9 @@ def _parts(name: str, function: Any) -> tuple[Part, ...]:
     if isinstance(function, Mask):
         return function._parts
     if type(function).__module__.startswith("attentile.front."):
-        raise TypeError(f"{name} is PyTorch's {type(function).__name__}; JAX's stock masks are in attentile.jax.masks")
+        raise TypeError(
+            f"{name} is PyTorch's {type(function).__name__}; JAX has its own in attentile.jax and its masks"
+        )
     if not (callable(function) or isinstance(function, Variant)):
         needed = "f(b, h, i, j)" if name == "mask" else "f(s, b, h, i, j)"
         raise TypeError(f"{name} must be a function {needed}, got {type(function).__name__}")
