@@ -66,16 +66,20 @@ struct Side {
   // Calls `visit(span)` for this block's share of the rows that no sequence uses.
   template <class Visit>
   DEV void for_each_gap(int batch, Visit visit) const {
-    if (offsets) {
-      const int end = offset(batch), share = ceil_div(rows - end, gridDim.x);
-      const int start = min(end + share * (int)blockIdx.x, rows);
-      visit(Span{0, start, min(share, rows - start)});
-    }
+    const auto visit_share = [&](int entry, int first, int end, int share, int shares) {
+      const int length = ceil_div(end - first, shares), start = min(first + length * share, end);
+      visit(Span{entry, start, min(length, end - start)});
+    };
+    if (offsets) visit_share(0, offset(batch), rows, blockIdx.x, gridDim.x);
     if (!skips && !lengths) return;
-    NO_UNROLL for (int gap = blockIdx.x; gap < 2 * batch; gap += gridDim.x) {
-      const Span all = owned(gap / 2), kept = used(gap / 2);
-      const int start = gap % 2 ? kept.start + kept.length : all.start;
-      visit(Span{all.entry, start, (gap % 2 ? all.start + all.length : kept.start) - start});
+    // One warp would take longer over a long gap than the whole grid takes over the attention.
+    const u32 shares = max(min(gridDim.x, 512u) / batch, 1u);
+    NO_UNROLL for (u32 item = blockIdx.x; item < 2 * batch * shares; item += gridDim.x) {
+      const bool after = item / shares >= batch;
+      const int sequence = item / shares - after * batch;
+      const Span all = owned(sequence), kept = used(sequence);
+      const int first = after ? kept.start + kept.length : all.start;
+      visit_share(all.entry, first, after ? all.start + all.length : kept.start, item % shares, shares);
     }
   }
 };
