@@ -37,6 +37,7 @@ class Consumer : Warpgroup {
   // one's arithmetic runs under the other's products. A lone one leaves that to a second thread block.
   template <bool>
   DEV void own_keys(const Tile& tile) {
+    constexpr bool LONG_LEAD = BM == 128 && !JOINT;  // the second starts once those two have ended
     float dk[D / 2] = {}, dv[DV / 2] = {};
     walk(tile, [&](const Step& step) {
       const int stage = input.stage();
@@ -48,7 +49,7 @@ class Consumer : Warpgroup {
       wait_turn();
       issue_abt(s, shared.k, key_offset(), shared.inputs[stage].q), mma_commit();
       issue_abt(dp, shared.v[0], key_offset(), shared.inputs[stage].d_out), mma_commit();
-      pass_turn();
+      if (!LONG_LEAD) pass_turn();
       const bool huge = is_huge();
 
       mma_wait<1>(), pin(s);
@@ -59,6 +60,7 @@ class Consumer : Warpgroup {
       // This wait passes at once. Without it, ptxas would put the exponentials after the wait for dP.
       if (BM == 64 && !JOINT) pin(s), input.wait();
       pin(s), mma_wait<0>(), pin(dp);
+      if (LONG_LEAD) pass_turn();
       v.release_if(step.last);
       const auto pack_both = [&] { pack(weights, s), pack(ds, dp); };
       if (JOINT) step.differentiate_jointly<true>(s, dp, shared, stage, huge, pack_both);
@@ -111,7 +113,7 @@ class Consumer : Warpgroup {
       u32 ds[BM / 4];
       TallWeights weights;
       input.wait();
-      const ByQuery lse(shared.lse[stage]);
+      const PerColumn<BM>::Shuffler lse(shared.lse[stage]);
       wait_turn();
       issue_abt(s, shared.k, key_offset(), q), mma_commit();
       pass_turn();

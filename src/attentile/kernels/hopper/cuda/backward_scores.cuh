@@ -3,11 +3,7 @@
 #include "backward_shared.cuh"
 #include "edges.cuh"
 
-using ByQuery = PerColumn<BM>::Reader<JOINT || SCORE_HOOK     ? 0
-                                      : WIDE_KEYS || !WITH_DV ? 2
-                                      : TALL                  ? 6
-                                      : BM == 64              ? 4
-                                                              : 3>;
+using ByQuery = PerColumn<BM>::Reader<JOINT || SCORE_HOOK ? 0 : WIDE_KEYS || !WITH_DV ? 2 : BM == 64 ? 4 : 3>;
 
 // One step of a tile, as a warpgroup sees it.
 struct Step {
@@ -41,7 +37,8 @@ struct Step {
 
   // Turns products into the weights' exponents, in base 2. A huge block takes the edges' branch, since a branch of its
   // own would cost a register that a TALL step does not have.
-  DEV void make_exponents(float (&s)[BM / 2], const ByQuery& lse, bool huge) const {
+  template <class Lse>
+  DEV void make_exponents(float (&s)[BM / 2], const Lse& lse, bool huge) const {
     UNROLL for (int i = 0; i < BM / 2; i++) s[i] = exponent(site(i), s[i], lse[i]);
     bits.apply(s);
     if (!(edge | huge)) return;

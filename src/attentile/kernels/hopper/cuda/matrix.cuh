@@ -86,6 +86,22 @@ struct PerColumn {
     const float4* const own;
     float4 early[EARLY + 1];
   };
+
+  // The same from one read, which the warp's lanes pass to each other. All of them must ask for each value, in order.
+  // N must be 128.
+  class Shuffler {
+   public:
+    DEV explicit Shuffler(const PerColumn& values) : own(values.vectors[lane()]) {}
+
+    DEV float operator[](int i) const {
+      if (half(i) == 0) pair[i % 2] = __shfl_sync(WARP, (&own.x)[i % 8 / 4 * 2 + i % 2], i / 8 * 4 + lane() % 4);
+      return pair[i % 2];
+    }
+
+   private:
+    const float4 own;
+    mutable float pair[2];
+  };
 };
 
 // Each function below issues one product, which is complete only after mma_commit and mma_wait.
