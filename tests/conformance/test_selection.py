@@ -263,7 +263,9 @@ def test_huge_scores_cancel_in_the_backward(target, query_block):
     indices = torch.randint(100, (1, 1, 64 // query_block, 30), generator=torch.Generator().manual_seed(0))
     results = target.run(case, mask=Selection(indices.to(target.device), query_block=query_block))
     # Each row gives all its weight to one key.
-    torch.testing.assert_close(results.dv.sum(1), case.d_out.sum(1).unflatten(1, (2, 2)).sum(2), atol=1e-3, rtol=1e-3)
+    dv, expected = results.dv.double(), case.d_out.double().sum(1).unflatten(1, (2, 2)).sum(2)
+    rounding = torch.finfo(target.dtype).eps / 2 * dv.abs().sum(1)  # of dv itself, which on a T4 is float16
+    assert ((dv.sum(1) - expected).abs() <= 1e-3 * (1 + expected.abs()) + rounding * (target.dtype.itemsize == 2)).all()
 
 
 @on(CPU, TILED)
