@@ -54,6 +54,7 @@ TILES = {
     specs.forward_spec(True, 512, 512),
     specs.paired(specs.forward_spec(True, 64, 64)),
     specs.decode_spec(True, 128, 128, prefixes=True),
+    specs.decode_spec(True, 128, 128, hooks=hooks_of(mask=documents(), softcap=30.0)),
     specs.PREFIXES,
     specs.forward_spec(True, 96, 96, paged=True),
     selection.SPEC,

@@ -33,6 +33,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("sin", "cos", "pow", "fmod"), 100),
 }
 _MOST_INSTRUCTIONS = 64
+_ONE = graph.constant(1.0, graph.FLOAT)
 
 
 @functools.cache
@@ -60,6 +61,11 @@ def with_selection(hooks: Hooks | None, by_head: bool) -> Hooks:
 def only_shifts(hooks: Hooks) -> bool:
     """Whether the score function is a short one that adds something to the scores, and has nothing to learn."""
     return hooks.slope is _ONE and not hooks.gradients and not _is_long_score(hooks)
+
+
+def are_short(hooks: Hooks) -> bool:
+    """Whether a forward's two functions together take few instructions, and so few registers."""
+    return not _is_long([hooks.mask, hooks.score])
 
 
 def _is_long_score(hooks: Hooks) -> bool:
@@ -111,9 +117,6 @@ def text(hooks: Hooks | None, streamed: int | None, precise: bool) -> str:
         *(printer.bounds() if hooks.mask else []),
     ]
     return "\n".join(lines)
-
-
-_ONE = graph.constant(1.0, graph.FLOAT)
 
 
 class _Printer:

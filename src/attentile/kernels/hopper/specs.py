@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attentile.kernels.cuda import wgmma
-from attentile.kernels.cuda.hooks import only_shifts
+from attentile.kernels.cuda.hooks import are_short, only_shifts
 from attentile.kernels.cuda.job import ceil_div
 from attentile.kernels.cuda.spec import Spec as CudaSpec
 from attentile.variants import Hooks
@@ -354,11 +354,13 @@ def decode_spec(
     spec = functools.partial(DecodeSpec, bf16=bf16, d=d, dv=dv, bn=64, hooks=hooks, dropout=dropout, prefixes=prefixes)
     if (d, dv) == LATENT_DIMS:
         return spec(latent=True, fp8=fp8, q_stages=1, tokens=tokens)
-    # Small blocks of keys load faster than one warpgroup takes them in, and what shared prefixes leave of a sequence is
-    # mostly its start and its end. Two thread blocks then share a multiprocessor, if their registers allow.
-    if hooks is None and not dropout and d == 64:
+    # Keys load faster than one warpgroup takes them in if their blocks are small, or if it has functions to evaluate.
+    # And what shared prefixes leave of a sequence is mostly its start and its end. Two thread blocks then share a
+    # multiprocessor, if their registers allow.
+    light = not dropout and (hooks is None or (are_short(hooks) and not fp8))
+    if light and d == 64:
         return spec(blocks=2, fp8=fp8, stages=2 if fp8 else 5, raw_stages=4 if fp8 else 1)
-    if hooks is None and not dropout and d <= 128 and (fp8 or prefixes):
+    if light and d <= 128 and (d == 96 or fp8 or prefixes or hooks):
         return spec(blocks=2, fp8=fp8, q_stages=1 if fp8 else 2, raw_stages=2)
     if fp8:
         return spec(fp8=True, stages=3 if d <= 128 else 2 if dv <= 128 else 1, raw_stages=5 if d <= 128 else 3)

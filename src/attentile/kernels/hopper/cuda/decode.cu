@@ -39,6 +39,7 @@ class Consumer {
         if (block == first) q.wait();
         kv.wait(), fence_async_shared();
         issue_abt(s, shared.q[q.stage()], 0, shared.k[kv.stage()]), mma_commit();
+        const MaskBits<BN / 2> bits(MASK_HOOK, p.hooks, [&](int i) { return site(piece, rows, block, i); });
 
         mma_wait<0>(), pin(s), pin(o);
         if (DEFERS && block != first) owed.release();
@@ -46,7 +47,7 @@ class Consumer {
         if (scaled) {
           UNROLL for (int i = 0; i < BN / 2; i++) s[i] *= moderate ? -1.f : scale;
         }
-        shape_scores(s, scale, piece, rows, block);
+        shape_scores(s, scale, bits, piece, rows, block);
         halved ? softmax.step<1>(s, unit * LOG2E) : softmax.lazy_step(s, unit * LOG2E);
         drop_out(s, piece, rows, block);
         pack<BF16 && !RAW>(weights, s);
@@ -126,13 +127,16 @@ class Consumer {
     __syncwarp();
   }
 
-  DEV void shape_scores(float (&s)[BN / 2], float scale, const Piece& piece, const Row (&rows)[2], int block) const {
-    const auto site = [&](int i) {
-      const Row own = half(i) ? rows[1] : rows[0];
-      return piece.origin.site(own.head, own.query, block * BN + own_column(i));
-    };
-    if (SCORE_HOOK) for_each_score<BN / 2>([&](int i, float& x) { x = p.hooks.score(site(i), x, scale); }, s);
-    MaskBits<BN / 2>(MASK_HOOK, p.hooks, site).apply(s);
+  DEV static Site site(const Piece& piece, const Row (&rows)[2], int block, int i) {
+    const Row own = half(i) ? rows[1] : rows[0];
+    return piece.origin.site(own.head, own.query, block * BN + own_column(i));
+  }
+
+  DEV void shape_scores(float (&s)[BN / 2], float scale, const MaskBits<BN / 2>& bits, const Piece& piece,
+                        const Row (&rows)[2], int block) const {
+    const auto modify = [&](int i, float& x) { x = p.hooks.score(site(piece, rows, block, i), x, scale); };
+    if (SCORE_HOOK) for_each_score<BN / 2>(modify, s);
+    bits.apply(s);
     const int start = piece.outer.length - 1 + piece.lower, stop = min(piece.upper + 1, piece.inner.length);
     if (uniform(block * BN < start || (block + 1) * BN > stop))
       mask_edges(s, piece, int2{rows[0].query, rows[1].query}, block * BN);
