@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import record_problems
+from harness import finish, python, record_problems
 from transformers_models import build
 
 import attentile
@@ -28,12 +28,13 @@ def on_card(monkeypatch):
 def test_which_cards_have_a_lead(on_card, monkeypatch):
     monkeypatch.setattr(nvrtc, "unavailable", lambda: None)
 
-    def leads(*capability):
+    def leads(*capability, wide=False):
         on_card(*capability)
-        return [_handover._card_has_lead(torch.device("cuda"), float16) for float16 in (True, False)]
+        return [_handover._card_has_lead(torch.device("cuda"), x, wide) for x in (torch.float16, torch.float32)]
 
     assert all(leads(8, 0) + leads(8, 9) + leads(9, 0) + leads(12, 0))
     assert leads(7, 5) == [True, False] and not any(leads(7, 0) + leads(10, 0))
+    assert leads(9, 0, wide=True) == [True, False] and not any(leads(8, 0, wide=True))
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert not any(leads(9, 4))
 
@@ -51,6 +52,33 @@ def test_sdpa_hands_over_plain_calls_alone(on_card, monkeypatch):
         PYTORCHS(q, k, v, q[0, :, :, :40] > 0)
         PYTORCHS(q.double(), k.double(), v.double())  # no fused kernel takes it
     assert len(seen) == 2
+
+
+@pytest.mark.slow
+def test_a_fresh_process_compiles_the_question_to_pytorch():
+    """Other tests import the module of PyTorch's that lets it be compiled."""
+    script = """
+        import torch
+        from attentile.compat import _handover
+
+        _handover.has_lead = lambda x: False
+        ask = lambda x: x + _handover.pytorch_leads(x, x, x, 0.0, False, False)
+        print(torch.compile(ask, fullgraph=True, backend="eager", dynamic=True)(torch.zeros(2, 3, 4, 8)).sum().item())
+    """
+    assert finish(python(script)) == "0.0"
+
+
+@pytest.mark.gpu
+def test_wide_heads_in_float32_are_handed_over(monkeypatch):
+    """As in a VAE. A layer's width is not its heads'."""
+    seen, (q, k, v) = record_problems(monkeypatch), torch.randn(3, 2, 1, 40, 512, device="cuda")
+    expected, layer = PYTORCHS(q, k, v), torch.nn.MultiheadAttention(512, 8, batch_first=True).cuda().eval()
+    compiled = torch.compile(attentile.scaled_dot_product_attention, fullgraph=True, backend="eager", dynamic=True)
+    assert torch.equal(compiled(q, k, v), expected)
+    with attentile.compat.sdpa.activate(), torch.no_grad():
+        assert torch.equal(PYTORCHS(q, k, v), expected) and not seen
+        layer(*[q[:, 0]] * 3, need_weights=False)
+    assert seen
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -99,7 +99,7 @@ def _multihead(pytorchs: Any, keys: Any, *args: Any) -> Any:
     """The fast path of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, which would bypass SDPA."""
     query, key, value, width, heads, in_weight, in_bias, out_weight, out_bias, *rest = args
     mask, need_weights, _, mask_type = rest + [None, True, True, None][len(rest) :]  # defaults are not passed
-    if need_weights or not (_ordinary(query, key, value, mask) and has_lead(query) and _fused_kernels_enabled()):
+    if need_weights or not (_ordinary(query, key, value, mask) and has_lead(query, heads) and _fused_kernels_enabled()):
         return pytorchs(keys, *args)
     linear = torch.nn.functional.linear
     if query is key is value:
