@@ -15,11 +15,18 @@ from variant_oracle import normal
 
 from attentile import Selection, which_backend
 from attentile.front import faults
+from attentile.kernels.hopper import specs
 
 MODEL = Target("hopper", "cpu", BF16)
 on_a_hopper_and_its_model = pytest.mark.parametrize(
     "target", [*params(HOPPER), pytest.param(MODEL, id=str(MODEL), marks=pytest.mark.slow)], indirect=True
 )
+
+
+@pytest.fixture(params=["whole", "cut"])
+def either_kernel(request, monkeypatch):
+    """Lists as short as those here would never be cut."""
+    monkeypatch.setattr(specs, "cuts_tokens", lambda *_: request.param == "cut")
 
 
 def sizes(draw):
@@ -44,7 +51,7 @@ def check(target, case, indices, table, nan, sinks=None, keys=lambda k: k):
 
 
 @on_a_hopper_and_its_model
-def test_dense(target):
+def test_dense(target, either_kernel):
     def in_a_longer_buffer(k):
         return torch.cat([k, torch.full_like(k, torch.nan)], 1)[:, : k.shape[1]]
 
@@ -55,6 +62,31 @@ def test_dense(target):
         indices = torch.stack([draw_lists(draw, 1, [lk] * lq, length) for _ in range(draw.choice((1, 2)))])
         table = spell_out(indices, fields["heads"], lq, lk).expand(2, -1, -1, -1)
         check(target, case, indices, table, poison(table, case.k), keys=in_a_longer_buffer)
+
+
+@on_a_hopper_and_its_model
+@pytest.mark.parametrize("scale", [None, 1.0, -400.0])
+def test_a_thread_block_takes_lists_of_any_length_in_turn(target, scale):
+    """They end on both sides of its blocks of 48 keys. At the larger scales, later blocks move the shift."""
+    draw, queries = random.Random(0), 24 if target.modelled else 900
+    case = target.dense(queries, 250, batch=1, heads=3, kv_heads=1, dim=576, dim_v=512, scale=scale)
+    counts = [draw.choice((0, 0, 1, 1, 47, 48, 49, 96, 97, 145, 240)) for _ in range(queries)]
+    indices = torch.tensor([[[draw.sample(range(250), n) + [-1] * (240 - n) for n in counts]]])
+    table = spell_out(indices, 3, queries, 250)
+    check(target, case, indices, table, poison(table, case.k))
+
+
+@on_a_hopper_and_its_model
+def test_lists_that_leap_over_long_stretches_of_keys(target):
+    """A GPU sorts them 262,144 keys at a time, each warp an eighth."""
+    places = target.index([0, 5, *range(32_740, 32_800), 262_143, 262_144, 524_287, 524_288, 524_319, 529_999])
+    case = target.dense(2, len(places), batch=1, heads=1, kv_heads=1, dim=264)
+    spread = case.k.new_full((1, 530_000, 1, 264), torch.nan)
+    spread[:, places] = case.k
+    indices = target.index([[[[*range(67, -1, -1), 0], [67, 65, 65, *[1] * 66]]]])
+    far = target.call(case, case.q, spread, 256, mask=Selection(places[indices]))
+    near = target.call(case, case.q, case.k, 256, mask=Selection(indices))
+    assert all(map(torch.equal, far, near))
 
 
 def check_training(target, case, indices, table, nan, sinks=None, **options):
@@ -80,7 +112,7 @@ def check_training(target, case, indices, table, nan, sinks=None, **options):
     [*params(HOPPER, HOPPER_FP16, TILED), pytest.param(MODEL, id=str(MODEL), marks=pytest.mark.slow)],
     indirect=True,
 )
-def test_training(target):
+def test_training(target, either_kernel):
     for seed in range(6):
         draw = random.Random(seed)
         (fields, band), queries, keys = sizes(draw), [3, 0, 2], [170, 9, 64]
@@ -109,7 +141,7 @@ def test_training_on_many_queries_and_with_saved_tensors_that_move(target):
 
 
 @on_a_hopper_and_its_model
-def test_packed_with_sinks_and_unused_rows(target):
+def test_packed_with_sinks_and_unused_rows(target, either_kernel):
     for seed in range(3):
         draw = random.Random(seed)
         (fields, band), queries, keys = sizes(draw), [3, 0, 2, 1], [170, 9, 0, 64]
@@ -121,7 +153,7 @@ def test_packed_with_sinks_and_unused_rows(target):
 
 @on_a_hopper_and_its_model
 @pytest.mark.parametrize("fp8", [False, True])
-def test_pages(target, fp8):
+def test_pages(target, either_kernel, fp8):
     for seed, page_size in enumerate((1, 16, 24)):
         draw = random.Random(seed)
         (fields, options), queries, keys, firsts = sizes(draw), [2, 1, 3], [170, 21, 64], [7, 0, 128]

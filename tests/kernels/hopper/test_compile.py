@@ -59,6 +59,7 @@ TILES = {
     specs.forward_spec(True, 96, 96, paged=True),
     selection.SPEC,
     specs.dv_spec(specs.backward_spec(True, 256, 256)),
+    specs.token_forward_spec(True),
     specs.token_backward_spec(True),
     specs.with_three_groups(specs.forward_spec(True, 64, 64)),
     specs.for_selection(specs.forward_spec(True, 128, 128, hooks=hooks.with_selection(None, True)), 64, 64),

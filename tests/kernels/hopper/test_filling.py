@@ -97,3 +97,21 @@ def test_a_padded_batch_may_have_fewer_queries_than_sequences(shared_prefixes):
     padded = paged(1, 4096, batch=64, shared_prefixes=shared_prefixes)
     q, offsets = Array.new("bfloat16", 1, 20, 32, 128), Spans(Array.new("int32", 65))
     assert functions(dataclasses.replace(padded, q=q, queries=offsets)).count("forward") == 1 + shared_prefixes
+
+
+@pytest.mark.parametrize(
+    ("queries", "count", "deterministic", "function"),
+    [
+        (4096, 2048, False, "token_forward"),
+        (64, 2048, False, "token_forward"),
+        (1, 256, False, "token_forward"),
+        (1, 2048, False, "decode"),
+        (67, 16384, False, "decode"),
+        (1, 2048, True, "token_forward"),
+    ],
+)
+def test_lists_of_tokens_are_cut_only_where_that_pays(queries, count, deterministic, function):
+    lists = Array.new("int32", 1, 1, queries, count)
+    fields = {"selection": lists, "latent": True, "deterministic": deterministic}
+    dense = call(queries, 32768, heads=128, kv_heads=1, dim=576, **fields)
+    assert functions(dataclasses.replace(dense, v=dense.k._replace(shape=(1, 32768, 1, 512))))[1] == function

@@ -1,5 +1,7 @@
 """Plans the kernels that read a Selection's own values: they prepare its lists, and check them. See selection.cu."""
 
+from typing import NamedTuple
+
 from attentile.core.array import Array
 from attentile.core.call import Call
 from attentile.core.plan import Address, Arguments, Operand
@@ -14,6 +16,14 @@ class _SelectionSpec(Spec):
 
 
 SPEC = _SelectionSpec(bf16=False, d=64, dv=64, bn=64)  # one module serves all types and sizes
+
+
+class Rows(NamedTuple):
+    """For each query: the rows of k that it keeps, how many they are, and its sequence."""
+
+    chosen: Operand
+    counts: Operand
+    owners: Operand
 
 
 def fills_tiles(call: Call) -> bool:
@@ -41,16 +51,14 @@ def mark(job: Job) -> Value:
     return {"bits": bits.address(), **sizes, "query_block": call.query_block, "key_block": call.key_block}
 
 
-def find_rows(job: Job, pitch: int) -> tuple[Operand, Operand, Operand]:
-    """For one list of single keys to each query: the rows of k that it keeps, how many they are, and its sequence.
-
-    Those rows count through all entries or pages, which lie `pitch` rows apart.
-    """
+def find_rows(job: Job, pitch: int) -> Rows:
+    """For one list of single keys to each query. Rows count through all entries or pages, `pitch` to each."""
     queries = job.call.q.shape[0] * job.call.q.shape[1]
     rows = job.buffer("chosen rows", "int32", queries, max(_room(job.call), 1))
     counts, owners = (job.buffer(f"chosen {name}", "int32", queries) for name in ("counts", "owners"))
-    _launch(job, "find_rows", _arguments(job, rows, pitch=pitch, counts=counts.address(), owners=owners.address()))
-    return rows, counts, owners
+    arguments = _arguments(job, rows, pitch=pitch, counts=counts.address(), owners=owners.address())
+    job.launch(SPEC, "find_rows", arguments, Grid(queries))
+    return Rows(rows, counts, owners)
 
 
 def check(job: Job, results: Value, layout_too: bool = False) -> None:
@@ -95,5 +103,6 @@ def _arguments(job: Job, prepared: Operand | None, **members: Value) -> Argument
 
 
 def _launch(job: Job, function: str, arguments: Arguments) -> None:
+    """With a warp to each list."""
     entries, heads, lists = _shape(job.call)
     job.launch(SPEC, function, arguments, Grid(ceil_div(32 * entries * heads * lists, HELPER_THREADS)))

@@ -165,6 +165,15 @@ class WideKeysSpec(WideBackwardSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenForwardSpec(Spec):
+    kernel = "token_forward"
+
+    @property
+    def widths(self) -> set[int]:
+        return {self.bn, 128}
+
+
+@dataclass(frozen=True, kw_only=True)
 class TokenBackwardSpec(Spec):
     exact: bool = False  # see exact_sums.cuh
 
@@ -336,6 +345,11 @@ def wide_backward_specs(
     return WideBackwardSpec(**traits, bn=32), WideKeysSpec(**traits, bn=32)
 
 
+def token_forward_spec(bf16: bool) -> TokenForwardSpec:
+    """Three stages of more keys would not fit."""
+    return TokenForwardSpec(bf16=bf16, d=LATENT_DIMS[0], dv=LATENT_DIMS[1], bn=48, stages=3)
+
+
 def token_backward_spec(bf16: bool, exact: bool = False) -> TokenBackwardSpec:
     return TokenBackwardSpec(bf16=bf16, d=LATENT_DIMS[0], dv=LATENT_DIMS[1], bn=64, exact=exact)
 
@@ -404,6 +418,14 @@ def mirrors(triangular: bool, group: int, tiles: int, multiprocessors: int) -> b
     out last, which takes many of them to make up for. A tile that sums a group of heads is longer, and waits little.
     """
     return triangular and group == 1 and tiles >= 6 * multiprocessors
+
+
+def cuts_tokens(tiles: int, keys: int, multiprocessors: int) -> bool:
+    """Whether whole tiles, with lists of so many keys, would leave too much of the card idle.
+
+    The decode kernel cuts them evenly. But it is a tenth slower, and its merge takes as long as 1,700 keys do.
+    """
+    return (ceil_div(tiles, multiprocessors) - 1.1 * tiles / multiprocessors) * keys > 1700
 
 
 def few_queries(group: int, packs: bool) -> int:

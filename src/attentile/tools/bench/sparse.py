@@ -21,6 +21,7 @@ from attentile.tools.contenders import Contender
 from attentile.tools.workload import Inputs, Pass, Workload
 
 _ROWS_CHECKED = 48
+_ATTENDING = ("forward", "token_forward", "decode", "merge")  # the kernels that are no part of preparing
 
 
 class Shape(NamedTuple):
@@ -107,7 +108,7 @@ def _preparation(problem: Problem, backend: str) -> timing.Call:
     if not isinstance(planned, Planned):
         return lambda: lists.prepared(problem, lists.places(problem))
     plan = planned.plan(problem)
-    plan = plan._replace(launches=tuple(x for x in plan.launches if x.function not in ("forward", "decode", "merge")))
+    plan = plan._replace(launches=tuple(x for x in plan.launches if x.function not in _ATTENDING))
     return functools.partial(launching.OnGpu(call, device, launching.architecture(device), lambda _: plan), problem)
 
 

@@ -1,5 +1,5 @@
-// Reads a Selection's own values, which come in any order, with repeats, gaps and perhaps bad ones. Each kernel gives
-// a warp to a list. front/lists.py does the same in PyTorch, and defines the terms.
+// Reads a Selection's own values, which come in any order, with repeats, gaps and perhaps bad ones.
+// front/lists.py does the same in PyTorch, and defines the terms.
 #include "checks.cuh"
 
 struct Parameters {
@@ -21,12 +21,14 @@ struct Parameters {
 };
 static_assert(sizeof(Parameters) <= PARAMETER_BYTES);
 
-constexpr int WINDOW = 1024;  // words of a warp's bitmap
+constexpr int WINDOW = 1024;  // words of a bitmap, for each of its warps
 
+// One list, read by a warp or by a whole thread block.
+template <int THREADS = 32>
 class List {
  public:
-  const u32 number = blockIdx.x * (HELPER_THREADS / 32) + threadIdx.x / 32;  // among all
-  int entry, head, row, sequence;                                            // `row` is that of its first query, in q
+  const u32 number = blockIdx.x * (HELPER_THREADS / THREADS) + threadIdx.x / THREADS;  // among all
+  int entry, head, row, sequence;  // `row` is that of its first query, in q
   Span queries, keys;
   int origin;      // the position of the first key
   int first, end;  // the blocks that the band leaves to its queries
@@ -50,43 +52,43 @@ class List {
     first = (origin + from) / p.key_block, end = used && from < to ? ceil_div(origin + to, p.key_block) : 0;
   }
 
-  // Calls `visit(value)` for this lane's share.
+  // Calls `visit(value)` for this thread's share.
   template <class Visit>
   DEV void for_each(Visit visit) const {
-    constexpr int AT_ONCE = 8;
-    NO_UNROLL for (int base = lane(); base < p.length; base += 32 * AT_ONCE) {
-      i64 x[AT_ONCE];
-      UNROLL for (int i = 0; i < AT_ONCE; i++) x[i] = base + 32 * i < p.length ? values.wide(base + 32 * i) : -1;
-      UNROLL for (int i = 0; i < AT_ONCE; i++) visit(x[i]);
-    }
+    values.item_bytes == 8 ? for_each_as<i64>(visit) : for_each_as<int>(visit);
   }
 
-  // Writes `value_of(block)` for the blocks that count, in rising order and once each, and gives how many there are.
+  // Writes `block + offset` for the blocks that count, in rising order and once each, and gives how many there are.
   // They pass through a bitmap, whose window jumps from one stretch that has any to the next.
-  template <class ValueOf>
-  DEV int sort(ValueOf value_of) const {
-    __shared__ u32 bitmaps[HELPER_THREADS / 32][WINDOW];
-    u32* const bits = bitmaps[threadIdx.x / 32];
+  DEV int sort(int offset = 0) const {
+    __shared__ u32 bitmaps[HELPER_THREADS / THREADS][WARPS * WINDOW];
+    __shared__ int2 findings[HELPER_THREADS / THREADS][WARPS];  // of each warp: its blocks, and the least one to come
+    u32* const bits = bitmaps[threadIdx.x / THREADS];
+    int2* const found = findings[threadIdx.x / THREADS];
+    const int warp = member() / 32;
     int count = 0;
-    NO_UNROLL for (int base = first; base < end;) {
-      const int words = min(ceil_div(end - base, 32), WINDOW), stop = min(base + 32 * words, end);
-      int next = end;
-      NO_UNROLL for (int i = lane(); i < words; i += 32) bits[i] = 0;
-      __syncwarp();
-      for_each([&](i64 x) {
+    NO_UNROLL for (int base = first, next; base < end; base = next) {
+      const int words = min(ceil_div(end - base, 32), WARPS * WINDOW), stop = min(base + 32 * words, end);
+      NO_UNROLL for (int i = member(); i < words; i += THREADS) bits[i] = 0;
+      meet(), next = end;
+      for_each([&](auto x) {
         if (base <= x && x < stop) atomicOr(&bits[u32(x - base) / 32], 1u << u32(x - base) % 32);
         if (stop <= x && x < next) next = x;
       });
-      __syncwarp();
-      NO_UNROLL for (int start = 0; start < words; start += 32) {
-        u32 word = start + lane() < words ? bits[start + lane()] : 0;
-        const int through = running_sum(__popc(word));
-        NO_UNROLL for (int at = count + through - __popc(word); word; word &= word - 1, at++) {
-          own_words()[at] = value_of(base + 32 * (start + lane()) + __ffs(word) - 1);
-        }
-        count += __shfl_sync(WARP, through, 31);
+      meet();
+
+      const int share = ceil_div(words, WARPS), from = warp * share, length = min(share, words - from);
+      int own = 0, earlier = 0;
+      for (int i = lane(); i < length; i += 32) own += __popc(bits[from + i]);
+      own = running_sum(own), next = warp_min(next);
+      if (lane() == 31) found[warp] = {own, next};
+      meet();
+      UNROLL for (int i = 0; i < WARPS; i++) {
+        if (i == warp) earlier = count;
+        count += found[i].x, next = min(next, found[i].y);
       }
-      base = warp_min(next);
+      spell_out(own_words() + earlier, bits + from, length, base + 32 * from + offset);
+      meet();
     }
     return count;
   }
@@ -94,8 +96,38 @@ class List {
   DEV int* own_words() const { return p.prepared + (u64)number * p.room; }
 
  private:
+  static constexpr int WARPS = THREADS / 32;
   const Parameters& p;
   Index values;
+
+  DEV static int member() { return threadIdx.x % THREADS; }
+  DEV static void meet() { WARPS == 1 ? __syncwarp() : __syncthreads(); }
+
+  // A test of the type between the loads would make each wait for the last.
+  template <class T, class Visit>
+  DEV void for_each_as(Visit visit) const {
+    constexpr int AT_ONCE = 8;
+    NO_UNROLL for (int base = member(); base < p.length; base += THREADS * AT_ONCE) {
+      T x[AT_ONCE];
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        const int place = base + THREADS * i;
+        x[i] = place < p.length ? __ldg((const T*)(values.data + (i64)place * values.stride)) : -1;
+      }
+      UNROLL for (int i = 0; i < AT_ONCE; i++) visit(x[i]);
+    }
+  }
+
+  // A warp writes the numbers of the bits that are set, where the first bit has number `origin`.
+  DEV static void spell_out(int* to, const u32* bits, int words, int origin) {
+    NO_UNROLL for (int start = 0; start < words; start += 32) {
+      u32 word = start + lane() < words ? bits[start + lane()] : 0;
+      const int through = running_sum(__popc(word));
+      NO_UNROLL for (int at = through - __popc(word); word; word &= word - 1, at++) {
+        to[at] = origin + 32 * (start + lane()) + __ffs(word) - 1;
+      }
+      to += __shfl_sync(WARP, through, 31);
+    }
+  }
 
   DEV int packed_sequence() const {
     int low = 0;
@@ -109,44 +141,43 @@ class List {
 
 // Each list's blocks in rising order, and then -1.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) sort_blocks(const __grid_constant__ Parameters p) {
-  const List list(p);
+  const List<> list(p);
   if (list.number >= p.count) return;
-  NO_UNROLL for (int i = list.sort([](int block) { return block; }) + lane(); i < p.room; i += 32) {
-    list.own_words()[i] = -1;
-  }
+  NO_UNROLL for (int i = list.sort() + lane(); i < p.room; i += 32) { list.own_words()[i] = -1; }
 }
 
 // For lists of single keys: the rows of those, in the order of their positions, counted through all entries or pages.
+// Such lists are long, and in decoding few, so each gets a thread block.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) find_rows(const __grid_constant__ Parameters p) {
-  const List list(p);
-  if (list.number >= p.count) return;
+  const List<HELPER_THREADS> list(p);
   const Index pages = p.table.row(list.sequence);
-  const int count = list.sort([&](int position) {
-    const u32 key = position - list.origin;
-    if (!pages) return list.keys.entry * p.pitch + list.keys.start + key;
-    return p.table.clamped(pages[key / p.table.slots]) * p.pitch + key % p.table.slots;
-  });
-  if (lane() == 0) p.counts[list.number] = count, p.owners[list.number] = list.sequence;
+  const int count = list.sort((pages ? 0 : list.keys.entry * p.pitch + list.keys.start) - list.origin);
+  if (threadIdx.x == 0) p.counts[list.number] = count, p.owners[list.number] = list.sequence;
+  if (!pages) return;
+  for (int i = threadIdx.x; i < count; i += HELPER_THREADS) {
+    const u32 key = list.own_words()[i];
+    list.own_words()[i] = p.table.clamped(pages[key / p.table.slots]) * p.pitch + key % p.table.slots;
+  }
 }
 
 // A bit for each block. See `Chosen` in tile_map.cuh.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) mark_blocks(const __grid_constant__ Parameters p) {
-  const List list(p);
+  const List<> list(p);
   if (list.number >= p.count) return;
   u32* const bits = (u32*)list.own_words();
   NO_UNROLL for (int i = lane(); i < p.room; i += 32) bits[i] = 0;
   __syncwarp();
-  list.for_each([&](i64 x) {
+  list.for_each([&](auto x) {
     if (0 <= x && x < list.limit) atomicOr(&bits[(u32)x / 32], 1u << (u32)x % 32);
   });
 }
 
 // Follows a forward. It reports a list with a bad value, and makes NaN of its rows.
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS) check_lists(const __grid_constant__ Parameters p) {
-  const List list(p);
+  const List<> list(p);
   if (list.number >= p.count || !list.used) return;
   bool bad = false;
-  list.for_each([&](i64 x) { bad |= x < -1 || x >= list.limit; });
+  list.for_each([&](auto x) { bad |= x < -1 || x >= list.limit; });
   if (!uniform(bad)) return;
   if (lane() == 0) p.report.send(BAD_LIST, list.row);
   const int heads = p.layout.heads / p.heads, rows = min(p.query_block, p.layout.queries.rows - list.row);

@@ -32,6 +32,12 @@ struct alignas(1024) Matrix {
   DEV static constexpr u32 along_columns(int step) { return (step / 4 * PANEL_BYTES + step % 4 * 32) / 16; }
   DEV static constexpr u32 along_rows(int step) { return step * 16 * 128 / 16; }
 
+  template <int FROM, int TO>
+  DEV const Matrix<ROWS, TO - FROM>& columns() const {
+    static_assert(FROM % 64 == 0 && TO <= COLUMNS);
+    return *(const Matrix<ROWS, TO - FROM>*)(bytes + FROM / 64 * PANEL_BYTES);
+  }
+
   // Of a row's 16 bytes number `vector`.
   DEV u32 vector_address(u32 row, u32 vector) const {
     return address(bytes) + vector / 8 * PANEL_BYTES + row * 128 + (vector ^ row) % 8 * 16;
@@ -88,10 +94,9 @@ struct PerColumn {
   };
 
   // The same from one read, which the warp's lanes pass to each other. All of them must ask for each value, in order.
-  // N must be 128.
   class Shuffler {
    public:
-    DEV explicit Shuffler(const PerColumn& values) : own(values.vectors[lane()]) {}
+    DEV explicit Shuffler(const PerColumn& values) : own(values.vectors[lane()]) { static_assert(N == 128); }
 
     DEV float operator[](int i) const {
       if (half(i) == 0) pair[i % 2] = __shfl_sync(WARP, (&own.x)[i % 8 / 4 * 2 + i % 2], i / 8 * 4 + lane() % 4);
@@ -142,6 +147,20 @@ DEV void issue_add_part(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, i
 template <int C, int K, int N>
 DEV void issue_add_ab(float (&c)[C], u32 (&a)[K / 4], const Matrix<K, N>& b, int panel = 0) {
   issue_add_part<0, K>(c, a, b, panel);
+}
+
+// The same with `a` in shared memory. It goes 128 columns at a time: ptxas takes no wider instruction in a kernel of
+// 512 threads, which starts with 128 registers.
+template <int C, int K, int N>
+DEV void issue_add_ab(float (&c)[C], const Matrix<64, K>& a, const Matrix<K, N>& b, int panel) {
+  const u32 left = a.operand(), right = b.operand(0, panel);
+  pin(c), mma_fence();
+  UNROLL for (int step = 0; step < K / 16; step++) {
+    UNROLL for (int column = 0; column < 2 * C; column += 128) {
+      mma_shared<false, true>((float (&)[64])c[column / 2], left + a.along_columns(step),
+                              right + b.along_rows(step) + b.along_columns(column / 16), true);
+    }
+  }
 }
 
 // c = a[:, one panel].T @ b[:, as many columns as c has, from `column` on], plus c if ADD. Only a product that stays

@@ -5,15 +5,14 @@
 // The first warpgroup computes the scores and the second dP. Then they divide the columns of the gradients.
 #include "delta.cuh"
 #include "exact_sums.cuh"
-#include "matrix.cuh"
 #include "pipeline.cuh"
+#include "token_tiles.cuh"
 
 struct Parameters {
   Strided q, out_rows, d_out_rows;
   const uint4* k;  // contiguous
   Layout layout;
-  const int *chosen, *counts;  // for each query, `room` places for rows of k, and how many it uses
-  int room;
+  Lists lists;
   Target dq, dk, dv;         // dv stays zero
   float4* sums;              // [row of k][key head][D / 4], with the columns in their `gathered` order; starts at zero
   Exactness exactness;       // if EXACT, and then the sums are doubles
@@ -23,7 +22,7 @@ struct Parameters {
   u32 query_rows, key_rows;  // of all entries and heads
   float scale, folded, exponent_scale;  // see `exponent_terms` in job.py
 };
-static_assert(sizeof(Parameters) <= PARAMETER_BYTES && BN == 64 && D == DV + 64 && DV == 512);
+static_assert(sizeof(Parameters) <= PARAMETER_BYTES && BN == 64);
 
 struct Shared {
   Matrix<64, D> q;
@@ -37,38 +36,19 @@ struct Shared {
   }
 };
 
-// Fills a matrix from `locate(row)`, which may be null. Eight threads share a row, and each serves two.
-template <int COLUMNS, class Locate>
-DEV void gather(Matrix<64, COLUMNS>& to, const uint4* anywhere, int dim, Locate locate) {
-  UNROLL for (int i = 0; i < 2; i++) {
-    const u32 row = 32 * i + threadIdx.x / 8, vector = threadIdx.x % 8;
-    const uint4* const from = locate(row, i);
-    UNROLL for (int panel = 0; panel < to.PANELS; panel++) {
-      copy_or_clear(to.vector_address(row, vector) + panel * to.PANEL_BYTES,
-                    (from ? from : anywhere) + vector + 8 * panel, from && 64 * panel + 8 * vector < dim);
-    }
-  }
-}
-
 template <int GROUP>
 class Half {
  public:
-  DEV Half(const Parameters& p, Shared& shared) : p(p), shared(shared), exact(p.exactness, 0) {
-    const u32 group = p.layout.group, parts = ceil_div(group, 64), number = blockIdx.x / parts / p.dk.heads;
-    key_head = blockIdx.x / parts % p.dk.heads, first_head = key_head * group + blockIdx.x % parts * 64;
-    heads = group - blockIdx.x % parts * 64;
-    query = {int(number / p.layout.queries.rows), int(number % p.layout.queries.rows), 1};
-    list = p.chosen + (u64)number * p.room, count = uniform(p.counts[number]);
-  }
+  DEV Half(const Parameters& p, Shared& shared)
+      : p(p), shared(shared), exact(p.exactness, 0), tile(p.layout, p.lists, p.dk.heads, blockIdx.x) {}
 
   DEV void run() {
     float dq[DV / 4] = {}, dq_end[32] = {};  // the second warpgroup also has the columns that the values lack
-    if (count > 0) load_heads(), load_keys({key(threadIdx.x / 8), key(32 + threadIdx.x / 8)});
-    NO_UNROLL for (int start = 0; start < count; start += BN) {
-      const int2 next = {key(start + BN + threadIdx.x / 8), key(start + BN + 32 + threadIdx.x / 8)};
-      const int2 own = {key(start + own_row(0)), key(start + own_row(1))};
+    if (tile.count > 0) load_heads(), load_keys(to_gather(0));
+    NO_UNROLL for (int start = 0; start < tile.count; start += BN) {
+      const int2 next = to_gather(start + BN), own = {key(start + own_row(0)), key(start + own_row(1))};
       wait_for_copies(), fence_async_shared(), meet();
-      GROUP == 0 ? make_weights_and_ds(count - start) : hand_over_dp();
+      GROUP == 0 ? make_weights_and_ds(tile.count - start) : hand_over_dp();
       fence_async_shared(), meet();
 
       u32 ds[BN / 4];
@@ -76,7 +56,7 @@ class Half {
       issue_add_ab(dq, ds, shared.k, 4 * GROUP);
       if (GROUP == 1) issue_add_ab(dq_end, ds, shared.k, DV / 64);
       mma_commit(), mma_wait<0>(), pin(dq), pin(dq_end), meet();
-      if (start + BN < count) load_keys(next);
+      if (start + BN < tile.count) load_keys(next);
 
       NO_UNROLL for (int column = DV / 2 * GROUP; column < DV / 2 * (GROUP + 1); column += 128)
           add_to_keys<128>(column, own);
@@ -84,9 +64,9 @@ class Half {
     }
     exact.finish();
     UNROLL for (int r = 0; r < 2; r++) {
-      const int row = own_row(r) < heads ? 0 : 1, head = first_head + own_row(r);
-      p.dq.store(dq, r, p.scale, query, row, head, DV / 2 * GROUP);
-      if (GROUP == 1) p.dq.store(dq_end, r, p.scale, query, row, head, DV);
+      const int row = own_row(r) < tile.heads ? 0 : 1, head = tile.first_head + own_row(r);
+      p.dq.store(dq, r, p.scale, tile.query, row, head, DV / 2 * GROUP);
+      if (GROUP == 1) p.dq.store(dq_end, r, p.scale, tile.query, row, head, DV);
     }
   }
 
@@ -94,31 +74,27 @@ class Half {
   const Parameters& p;
   Shared& shared;
   ExactSum exact;
-  Span query;
-  int key_head, first_head, heads;  // `heads` counts on to the end of their group
-  const int* list;
-  int count;
+  const TokenTile tile;
   float2 by_row[2];  // the first warpgroup's statistics, or the second's delta
 
   DEV static void meet() { named_sync(1, 256); }
 
   // The row of k and of the sums, or -1.
-  DEV int key(int place) const { return place < count ? __ldg(list + place) * p.dk.heads + key_head : -1; }
+  DEV int key(int place) const { return place < tile.count ? tile.key(place) * p.dk.heads + tile.key_head : -1; }
+  DEV int2 to_gather(int start) const { return {key(start + gathered_row<256>(0)), key(start + gathered_row<256>(1))}; }
 
   DEV void load_heads() {
-    const auto of = [&](const Strided& x) {
-      return [&](int row, int) { return row < heads ? x.at(query.entry, query.start, first_head + row) : nullptr; };
-    };
-    gather(shared.q, p.k, p.dq.dim, of(p.q)), gather(shared.d_out, p.k, p.dv.dim, of(p.d_out_rows));
+    gather<256>(shared.q, p.k, p.dq.dim, [&](int i) { return tile.row_of(p.q, gathered_row<256>(i)); });
+    gather<256>(shared.d_out, p.k, p.dv.dim, [&](int i) { return tile.row_of(p.d_out_rows, gathered_row<256>(i)); });
     UNROLL for (int r = 0; r < 2; r++) {
-      const u32 index = p.layout.row_index(query, first_head + min(own_row(r), heads - 1));
+      const u32 index = p.layout.row_index(tile.query, tile.first_head + min(own_row(r), tile.heads - 1));
       by_row[r] = GROUP == 0 ? __ldg(p.stats + index) : float2{__ldg(p.delta + index)};
-      if (GROUP == 0) by_row[r].y = own_row(r) < heads && by_row[r].y != -INF ? by_row[r].y * LOG2E : INF;
+      if (GROUP == 0) by_row[r].y = own_row(r) < tile.heads && by_row[r].y != -INF ? by_row[r].y * LOG2E : INF;
     }
   }
 
   DEV void load_keys(int2 rows) {
-    gather(shared.k, p.k, p.dk.dim, [&](int, int i) {
+    gather<256>(shared.k, p.k, p.dk.dim, [&](int i) {
       const int row = i ? rows.y : rows.x;
       return row < 0 ? nullptr : p.k + (u64)row * (p.dk.dim / 8);
     });
@@ -143,7 +119,7 @@ class Half {
 
   DEV void hand_over_dp() {
     float dp[BN / 2];
-    issue_abt(dp, shared.d_out, 0, (const Matrix<BN, DV>&)shared.k), mma_commit(), mma_wait<0>(), pin(dp);
+    issue_abt(dp, shared.d_out, 0, shared.k.columns<0, DV>()), mma_commit(), mma_wait<0>(), pin(dp);
     UNROLL for (int i = 0; i < BN / 2; i++) dp[i] -= by_row[half(i)].x;
     UNROLL for (int j = 0; j < BN / 8; j++) shared.handed(j) = vector(dp, j);
     meet();
