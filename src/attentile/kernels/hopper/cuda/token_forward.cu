@@ -1,7 +1,7 @@
 // The forward over lists of single tokens, where the values are the keys' first columns.
 //
-// One warpgroup gathers keys, one turns them into weights, and two each keep half of the output's columns. Those two
-// are held back by a block, so that their products fill the tensor cores during the next block's softmax.
+// Of four warpgroups, the loader gathers keys, the scorer turns them into weights, and two adders each keep half of the
+// output's columns. The adders are held back by a block, so that their products run during the next block's softmax.
 #include "pipeline.cuh"
 #include "softmax.cuh"
 #include "token_tiles.cuh"
@@ -90,7 +90,7 @@ DEV void score(const Parameters& p, Shared& shared) {
     if (tile.count > 0) {
       u32 q[HELD / 4];
       k.wait(), shared.q_held(k.stage()).read(q), turn ^= 1;
-      __syncwarp(), k.release_if(true), k.release();  // for both of the warpgroups that release keys
+      __syncwarp(), k.release_if(true), k.release();  // once for each adder, since those skip this stage
       NO_UNROLL for (int start = 0; start < tile.count; start += BN) {
         float s[BN / 2];
         u32 packed[BN / 4];
@@ -99,7 +99,7 @@ DEV void score(const Parameters& p, Shared& shared) {
         const Matrix<64, D - HELD>& rest = shared.q_rest[turn];
         issue_abt(s, q, keys.columns<0, HELD>(), 0);
         issue_abt<true>(s, rest.columns<0, DV - HELD>(), 0, keys.columns<HELD, DV>());
-        if (start > 0) weights.publish();  // the last block's, so that their products start as these end
+        if (start > 0) weights.publish();  // the last block's, so that the adders start as the scores end
         issue_abt<true>(s, rest.columns<DV - HELD, D - HELD>(), 0, keys.columns<DV, D>());
         mma_commit(), k.advance(), weights.wait_free();
         mma_wait<0>(), pin(s);
