@@ -161,13 +161,27 @@ def assert_identical(a: Results, b: Results) -> None:
         assert (x is None and y is None) or same_bits(x, y), f"{name} differs"
 
 
+_PRELUDE = """
+import atexit, gc, sys, time
+
+# Looking for garbage, on the way and at exit, is a third of the time that a process takes to import torch and end.
+gc.disable()
+atexit.register(gc.freeze)
+
+# After a backward on a GPU returns, autograd's thread still needs the GIL to let go of the gradients. If Python has
+# begun to shut down by then, the process aborts. PyTorch has no call that waits for that thread, so it is given time.
+@atexit.register
+def _let_autograd_finish():
+    if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+        time.sleep(1)
+"""
+
+
 def python(script: str, *args: object, **environment: object) -> subprocess.Popen:
     """Starts a fresh interpreter, which finds what this one does. `finish` collects it."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **environment}
-    # Looking for garbage, on the way and at exit, is a third of the time that a process takes to import torch and end.
-    script = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n" + textwrap.dedent(script)
     return subprocess.Popen(
-        [sys.executable, "-c", script, *map(str, args)],
+        [sys.executable, "-c", _PRELUDE + textwrap.dedent(script), *map(str, args)],
         env={name: str(value) for name, value in environment.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
